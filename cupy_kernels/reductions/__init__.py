@@ -1,0 +1,1 @@
+"""Chains of pointwise ops, pools and reductions: their IR, scheduler, generator and skeletons."""

@@ -1,0 +1,135 @@
+"""Runs a chain in plain torch: for CPU tensors, empty tensors and second derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cupy_kernels.reductions.ir import (
+    Chain,
+    Node,
+    Output,
+    Reduction,
+    Window,
+    dense_strides,
+)
+
+# An op that is missing here is the function of its name in torch, or else in torch.nn.functional.
+_POINTWISE: dict[str, Callable[..., Tensor]] = {
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+# These take Python numbers after their first operand; torch has no form with tensors.
+_TAKE_NUMBERS = {"hardtanh", "leaky_relu", "elu", "softplus"}
+
+
+def evaluate(
+    chain: Chain, tensors: Sequence[Tensor], update: bool = True
+) -> tuple[Tensor, ...]:
+    """The chain's outputs. With `update`, its running statistics and counters change too."""
+    given = dict(zip(chain.inputs, tensors, strict=True))
+    dtype = getattr(torch, chain.compute_dtype)
+    device = max(tensors, key=Tensor.dim).device
+    values: dict[Node, Tensor] = {}
+    # Autocast would pick other dtypes than the kernels do.
+    with torch.autocast(device.type, enabled=False):
+        for node in chain.nodes:
+            if node.op == "input":
+                values[node] = given[node].to(dtype)
+            elif node.op in ("constant", "scalar"):
+                values[node] = torch.full(
+                    (), node.detail, dtype=torch.float64, device=device
+                ).to(dtype)
+            else:
+                values[node] = _apply(node, [values[arg] for arg in node.args])
+    outputs = tuple(_lay_out(values[output.node], output) for output in chain.outputs)
+    if update:
+        with torch.no_grad():
+            for target, node in chain.updates:
+                given[target].copy_(values[node])
+            for counter in chain.counters:
+                given[counter].add_(1)
+    return outputs
+
+
+def _lay_out(value: Tensor, output: Output) -> Tensor:
+    """A new tensor, as the kernels give, even where the chain only passes an input on."""
+    strides = output.strides or dense_strides(output.node.shape)
+    result = value.new_empty_strided(
+        value.shape, strides, dtype=getattr(torch, output.dtype)
+    )
+    return result.copy_(value)
+
+
+def _apply(node: Node, args: list[Tensor]) -> Tensor:
+    x = args[0]
+    match node.op:
+        case "pointwise":
+            return _pointwise(node, args)
+        case "reduce":
+            return _reduce(x, node.detail).reshape(node.shape)
+        case "max_pool" | "avg_pool":
+            return _pool(node.op, x, node.detail).reshape(node.shape)
+        case "reshape":
+            return x.reshape(node.shape)
+        case "permute":
+            return x.permute(node.detail)
+        case "cast":
+            return x.to(getattr(torch, node.detail)).to(x.dtype)
+        case "detach":
+            return x.detach()
+    raise NotImplementedError(f"no torch formula for {node}")
+
+
+def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
+    name = node.detail
+    function = _POINTWISE.get(name) or getattr(torch, name, None) or getattr(F, name)
+    operands: list[Any] = list(args)
+    numbers = [arg.detail for arg in node.args[1:] if arg.op in ("constant", "scalar")]
+    if name in _TAKE_NUMBERS or (name == "pow" and numbers):
+        operands[1:] = numbers
+    return function(*operands)
+
+
+def _reduce(x: Tensor, reduction: Reduction) -> Tensor:
+    """Reduces over one last dim that holds all of `reduction.dims`, in row-major order."""
+    dims = reduction.dims
+    rows = (
+        x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
+        if dims
+        else x[..., None]
+    )
+    match reduction.reducer, reduction.result:
+        case "max" | "min", _:
+            return getattr(rows, reduction.reducer)(-1).values
+        case "moments", "mean":
+            return rows.mean(-1)
+        case "moments", "variance":
+            return (rows - rows.mean(-1, keepdim=True)).square().mean(-1)
+        case "softmax", "logsumexp":
+            return rows.logsumexp(-1)
+        case "softmax", "peak":
+            return _peak(rows)
+        case "softmax", "total":
+            return (rows - _peak(rows)[..., None]).exp().sum(-1)
+    return getattr(torch, reduction.reducer)(rows, -1)
+
+
+def _peak(rows: Tensor) -> Tensor:
+    """A softmax does not depend on its shift, so the shift needs no gradient."""
+    return rows.detach().amax(-1) if rows.shape[-1] else rows.new_zeros(rows.shape[:-1])
+
+
+def _pool(op: str, x: Tensor, window: Window) -> Tensor:
+    rank = len(window.kernel)
+    planes = x.reshape(x.shape[:-rank].numel(), 1, *x.shape[-rank:])
+    options: list[Any] = [window.kernel, window.stride, window.padding]
+    if op == "max_pool":
+        options += [window.dilation, window.ceil_mode]
+    else:
+        options += [window.ceil_mode, window.count_include_pad]
+        options += [window.divisor_override] if rank > 1 else []
+    return getattr(F, f"{op}{rank}d")(planes, *options)
