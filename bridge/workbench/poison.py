@@ -1,0 +1,52 @@
+"""Fill freshly allocated tensors with poison, so that an unwritten element cannot pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_ALLOCATORS = frozenset(
+    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+
+
+def poison_value(dtype: torch.dtype, second: bool = False) -> float | int | bool:
+    """The poison for a dtype.
+
+    There are two, because any single value may be the right answer: an element that holds the
+    first poison after one run and the second after another was never written.
+    """
+    if dtype == torch.bool:
+        return not second
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.finfo(dtype).max if second else float("nan")
+    return torch.iinfo(dtype).max - (2 if second else 1)
+
+
+class PoisonedAllocations(TorchDispatchMode):
+    """While active, `torch.empty` and its relatives return poison, in backward passes too."""
+
+    def __init__(self, second: bool = False) -> None:
+        super().__init__()
+        self._second = second
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Keep compiled candidates compiled: by default a mode sends them back to eager."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps the handler in a guard that imports dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if type(result) is Tensor and func.overloadpacket.__name__ in _ALLOCATORS:
+            result.fill_(poison_value(result.dtype, self._second))
+        return result
