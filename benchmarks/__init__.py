@@ -1,0 +1,1 @@
+"""Checks and times the kernels beside their peers: ``python -m benchmarks``."""

@@ -1,0 +1,103 @@
+"""Checked launches with torch tensors, on torch's device and stream."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from cupy_kernels.runtime.arguments import Strided, bind, extents
+from cupy_kernels.runtime.device import CPU, Device, get_device
+from cupy_kernels.runtime.geometry import Dims, check_block, check_grid
+from cupy_kernels.runtime.kernel import Kernel, Plan
+from cupy_kernels.runtime.signature import POINTER, VIEW, Signature
+from cupy_kernels.runtime.source import Define, Source
+
+from . import tensors
+from .modes import Launch, observers, state
+from .tensors import DTYPE_NAME as DTYPE_NAME
+
+
+def launch(
+    kernel: Kernel, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0
+) -> None:
+    """Check ``args`` against the kernel's signature, and launch where the tensors are."""
+    build = kernel.build
+    values, device, written = bind(build.signature, args, tensors)
+    grid, block = check_grid(grid), check_block(block)
+    if device is None:
+        device = _default_device()
+    if device == CPU and not state.emulating:
+        raise _not_on_gpu(build.signature, args)
+    if 0 in grid:
+        return
+    if device == CPU:
+        build.emulate(grid, block, values, shared_mem, extents(build.signature, args, tensors))
+    else:
+        # Read at every launch: graph capture and side streams change it.
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        if device == torch._C._cuda_getDevice():
+            build.launch(device, stream, grid, block, values, shared_mem)
+        else:
+            with torch.cuda.device(device):
+                build.launch(device, stream, grid, block, values, shared_mem)
+    increment_version(written)
+    if observers:
+        where = torch.device("cpu") if device == CPU else torch.device("cuda", device)
+        for observer in tuple(observers):
+            observer(Launch(kernel.name, kernel, grid, block, shared_mem, where))
+
+
+def run(plan: Plan, *args: Any) -> None:
+    """Launch ``plan`` with torch tensors."""
+    launch(plan.kernel, plan.grid, plan.block, args, plan.shared_mem)
+
+
+def device_of(tensor: torch.Tensor) -> Device:
+    """Describe the GPU that holds ``tensor``, or the emulator for a CPU tensor."""
+    return get_device(tensor.get_device())
+
+
+class TorchKernel(Kernel):
+    """A kernel that is called with torch tensors: ``kernel(grid, block, args, shared_mem=0)``."""
+
+    __call__ = launch  # type: ignore[assignment]  # Only the name of `self` differs.
+
+
+def kernel(
+    source_or_path: Source | os.PathLike[str] | str,
+    name: str,
+    defines: Mapping[str, Define] | None = None,
+    options: Sequence[str] = (),
+) -> TorchKernel:
+    """Return the kernel ``name`` of a string of CUDA C or of a ``.cu`` file.
+
+    ``name`` may carry template arguments, as in ``"scale<float>"``. ``defines`` become macros,
+    and ``options`` go to NVRTC. Source that does not compile raises here, with or without a GPU.
+    """
+    result = TorchKernel(source_or_path, name, defines, options)
+    _ = result.build
+    return result
+
+
+def strided(tensor: torch.Tensor) -> Strided:
+    """Pass ``tensor`` in any layout, to a ``ck::View<T, RANK>`` parameter from ``view.cuh``."""
+    return Strided(tensor)
+
+
+def _default_device() -> int:
+    """Choose where a kernel runs that takes no tensor."""
+    on_cpu = state.emulating or not torch.cuda.is_available()
+    return CPU if on_cpu else torch.cuda.current_device()
+
+
+def _not_on_gpu(signature: Signature, args: Sequence[Any]) -> ValueError:
+    advice = "or run it on the CPU inside `with bridge.emulate():`"
+    for parameter, arg in zip(signature.parameters, args, strict=True):
+        if parameter.kind in (POINTER, VIEW) and arg is not None:
+            return ValueError(
+                f"argument '{parameter.name}' of {signature}: is on the CPU. "
+                f"Move the tensors to a CUDA device, {advice}"
+            )
+    return ValueError(f"{signature} needs a CUDA device. Use a machine that has one, {advice}")

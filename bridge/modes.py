@@ -1,0 +1,59 @@
+"""Context managers that change where launches run, or watch them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from cupy_kernels.runtime.geometry import Triple
+from cupy_kernels.runtime.kernel import Kernel
+
+
+class Launch(NamedTuple):
+    """The record of one kernel launch."""
+
+    name: str
+    kernel: Kernel
+    grid: Triple
+    block: Triple
+    shared_mem: int
+    device: torch.device
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.emulating = False
+
+
+state = _ThreadState()
+
+# Called after each launch. Shared by all threads, since autograd launches from its own.
+observers: list[Callable[[Launch], None]] = []
+
+
+def runs_kernels(tensor: torch.Tensor) -> bool:
+    """Tell whether an op on ``tensor`` runs CUDA source, rather than its torch formula."""
+    return tensor.is_cuda or (state.emulating and tensor.device.type == "cpu")
+
+
+@contextmanager
+def emulate() -> Iterator[None]:
+    """In this thread, run the real CUDA source on CPU tensors, in the emulator."""
+    before, state.emulating = state.emulating, True
+    try:
+        yield
+    finally:
+        state.emulating = before
+
+
+@contextmanager
+def trace() -> Iterator[list[Launch]]:
+    """Yield a list that gains one record for each kernel launch, from any thread."""
+    launches: list[Launch] = []
+    observers.append(launches.append)
+    try:
+        yield launches
+    finally:
+        observers.remove(launches.append)

@@ -1,0 +1,53 @@
+"""Reads torch tensors for a checked launch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cupy_kernels.runtime import installation
+from cupy_kernels.runtime.device import CPU
+
+DTYPE_NAME = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+
+installation.require_cuda(int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None)
+
+
+def describe(tensor: Any) -> tuple[int, str, int, bool]:
+    """Return address, dtype, device index and whether ``tensor`` is contiguous.
+
+    Refuses tensors whose memory does not hold their values.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a torch tensor, got {type(tensor).__name__}")
+    if tensor.is_cuda:
+        device = tensor.get_device()
+    elif tensor.is_cpu:
+        device = CPU
+    else:
+        raise ValueError(f"expected a CUDA or CPU tensor, got one on device {tensor.device}")
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and tensor.numel():
+        raise TypeError(
+            f"this {type(tensor).__name__} has no plain memory: it is sparse, fake, sharded or "
+            "inside a torch.func transform"
+        )
+    dtype = tensor.dtype
+    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+        raise ValueError(
+            "its memory lacks a pending negation or conjugation; "
+            "call .resolve_neg() or .resolve_conj() first"
+        )
+    return address, DTYPE_NAME[dtype], device, tensor.is_contiguous()
+
+
+def strides(tensor: torch.Tensor) -> Sequence[int]:
+    """Return the strides of ``tensor`` in elements."""
+    return tensor.stride()

@@ -1,0 +1,1 @@
+"""Kernels of normalizing flows, each beside its launch plan."""

@@ -1,0 +1,51 @@
+"""The folder that holds what is worth keeping between processes."""
+
+import atexit
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    """Return ``$CUPY_KERNELS_CACHE_DIR``, or ``cupy_kernels`` in the user's cache folder."""
+    chosen = os.environ.get("CUPY_KERNELS_CACHE_DIR")
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return _writable(Path(chosen) if chosen else user_cache / "cupy_kernels")
+
+
+@functools.cache
+def _writable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(
+            f"cannot write to {folder} ({error.strerror}), so nothing is cached between runs; "
+            "set CUPY_KERNELS_CACHE_DIR to a writable folder",
+            stacklevel=3,
+        )
+        folder = Path(tempfile.mkdtemp(prefix="cupy_kernels-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def digest(*parts: str) -> str:
+    """Return a file name that changes whenever one of ``parts`` does."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write ``path`` so that other processes see the old contents or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        os.unlink(temporary)
+        raise

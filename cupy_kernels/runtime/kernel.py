@@ -1,0 +1,115 @@
+"""A named kernel in a source, and the plan that says how to launch it."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import arrays
+from .arguments import bind, extents
+from .build import Build
+from .device import CPU
+from .geometry import Dims, check_block, check_grid
+from .installation import load_cupy
+from .signature import Signature
+from .source import Define, Program, Source, assemble
+
+_live: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
+
+
+class Kernel:
+    """The kernel ``name`` of a ``.cu`` file or a string of CUDA C, compiled when first needed.
+
+    ``name`` may carry template arguments. Call it as a RawKernel, ``kernel(grid, block, args)``:
+    CuPy arrays run on their GPU, on CuPy's current stream, and NumPy arrays in the emulator.
+    """
+
+    def __init__(
+        self,
+        source: Source | os.PathLike[str] | str,
+        name: str,
+        defines: Mapping[str, Define] | None = None,
+        options: Sequence[str] = (),
+    ) -> None:
+        if isinstance(options, str):
+            raise TypeError(f"options must be a sequence of flags, such as ({options!r},)")
+        self.source = Source.of(source)
+        self.name = name
+        self.defines = dict(defines or {})
+        self.options = tuple(options)
+        self._build: Build | None = None
+        _live.add(self)
+
+    @property
+    def build(self) -> Build:
+        """The compiled state, which ``refresh`` drops when the source has changed."""
+        if self._build is None:
+            self._build = Build(self._assemble())
+        return self._build
+
+    @property
+    def program(self) -> Program:
+        """The whole translation unit."""
+        return self._build.program if self._build else self._assemble()
+
+    @property
+    def signature(self) -> Signature:
+        """The parameters, as the compiler sees them."""
+        return self.build.signature
+
+    def raw(self, device_index: int) -> Any:
+        """Return the ``cupy.RawKernel`` on one GPU."""
+        return self.build.raw(device_index)
+
+    def __call__(self, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0) -> None:
+        build = self.build
+        values, device, _ = bind(build.signature, args, arrays)
+        grid, block = check_grid(grid), check_block(block)
+        if 0 in grid:
+            return
+        if device == CPU:
+            build.emulate(grid, block, values, shared_mem, extents(build.signature, args, arrays))
+            return
+        cuda = load_cupy().cuda
+        with cuda.Device(device) as gpu:
+            build.launch(gpu.id, cuda.get_current_stream().ptr, grid, block, values, shared_mem)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.signature}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.source, self.name, self.defines, self.options)
+
+    def _assemble(self) -> Program:
+        return assemble(self.source, self.name, self.defines, self.options)
+
+
+class Plan(NamedTuple):
+    """A kernel with the launch shape that suits one size of problem."""
+
+    kernel: Kernel
+    grid: Dims
+    block: Dims
+    shared_mem: int = 0
+
+    def __call__(self, *args: Any) -> None:
+        """Launch with CuPy or NumPy arrays."""
+        self.kernel(self.grid, self.block, args, self.shared_mem)
+
+
+def live_kernels() -> list[Kernel]:
+    """Return every kernel that exists in this process."""
+    return list(_live)
+
+
+def refresh() -> list[Kernel]:
+    """Make kernels whose files or overrides have changed compile anew; return those kernels."""
+    stale = []
+    for kernel in live_kernels():
+        try:
+            if kernel._build and kernel._assemble() != kernel._build.program:
+                kernel._build = None
+                stale.append(kernel)
+        except FileNotFoundError:
+            continue  # A kernel outlives its file.
+    return stale

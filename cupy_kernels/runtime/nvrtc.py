@@ -1,0 +1,77 @@
+"""NVRTC without a GPU: for signatures, compile errors and resource reports."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from .installation import load_cupy
+from .source import Program
+
+# What CuPy adds to every RawKernel, so that a report describes the code that runs.
+_CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+
+
+class CompileError(RuntimeError):
+    """CUDA C did not compile. The message is the compiler's, with the real files and lines."""
+
+
+class Compiled(NamedTuple):
+    """Machine code, PTX, and the log with ptxas's count of registers and spills."""
+
+    cubin: bytes
+    ptx: str
+    log: str
+
+
+def full_options(program: Program) -> tuple[str, ...]:
+    """Return the program's options, with C++17 unless it asks for another standard."""
+    has_standard = any(option.lstrip("-").startswith("std") for option in program.options)
+    return program.options if has_standard else ("--std=c++17", *program.options)
+
+
+def compile_cubin(program: Program, arch: int | str) -> Compiled:
+    """Compile for an architecture such as ``90`` or ``"sm_90"``."""
+    nvrtc = load_cupy().cuda.nvrtc
+    target = f"-arch=sm_{str(arch).removeprefix('sm_')}"
+    options = (*full_options(program), target, "--ptxas-options=-v")
+    with _compiled(program.text, options, [program.entry]) as handle:
+        ptx = nvrtc.getPTX(handle).decode().rstrip("\0")
+        return Compiled(nvrtc.getCUBIN(handle), ptx, nvrtc.getProgramLog(handle))
+
+
+def lowered_names(text: str, options: Sequence[str], expressions: Sequence[str]) -> list[str]:
+    """Return the mangled name of each kernel expression, generating no code if NVRTC allows."""
+    nvrtc = load_cupy().cuda.nvrtc
+    extra = ["--fdevice-syntax-only"] if nvrtc.getVersion() >= (12, 8) else []
+    if not any(option.lstrip("-").startswith(("arch", "gpu-arch")) for option in options):
+        extra.append("-arch=compute_90")
+    with _compiled(text, [*options, *extra], expressions) as handle:
+        return [nvrtc.getLoweredName(handle, expression) for expression in expressions]
+
+
+@functools.cache
+def _toolkit_includes() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    # In CuPy's order: its own CCCL, then the toolkit's headers.
+    bundled = f"{load_cupy().__path__[0]}/_core/include"
+    cccl = [f"{bundled}/cupy/_cccl/{part}" for part in ("cub", "thrust", "libcudacxx")]
+    folders = [*cccl, bundled, find_nvidia_header_directory("cudart")]
+    return tuple(f"-I{folder}" for folder in folders if folder)
+
+
+@contextmanager
+def _compiled(text: str, options: Sequence[str], expressions: Sequence[str]) -> Iterator[int]:
+    nvrtc = load_cupy().cuda.nvrtc
+    handle = nvrtc.createProgram(text, "program.cu", (), ())
+    try:
+        for expression in expressions:
+            nvrtc.addNameExpression(handle, expression)
+        try:
+            nvrtc.compileProgram(handle, [*options, *_CUPY_OPTIONS, *_toolkit_includes()])
+        except nvrtc.NVRTCError as error:
+            raise CompileError(nvrtc.getProgramLog(handle).strip() or str(error)) from None
+        yield handle
+    finally:
+        nvrtc.destroyProgram(handle)

@@ -1,0 +1,169 @@
+"""Turns a source and its headers into one translation unit.
+
+CuPy's cache key leaves out the contents of included files, so an edited header would run stale
+code. Headers are therefore inlined, with ``#line`` marks that keep errors on the real file and line.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cache import digest
+
+PACKAGE = Path(__file__).resolve().parent.parent
+INCLUDE = PACKAGE / "include"
+
+Define = str | int | float | bool
+
+_DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*)")
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
+_HALF_HEADERS = {"cuda_fp16.h": r"\b__half", "cuda_bf16.h": r"\b__nv_bfloat16"}
+
+_overrides: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Source:
+    """CUDA C: the file at path ``name``, or ``text`` under the label ``name``."""
+
+    name: str
+    text: str | None = None
+
+    @staticmethod
+    def of(source: "Source | os.PathLike[str] | str") -> "Source":
+        """Accept a source, a path, or a string that holds either a path or code."""
+        if isinstance(source, Source):
+            return source
+        if isinstance(source, str) and re.search(r"[\n{;]|^\s*#", source):
+            return Source(f"<cuda-{digest(source)[:8]}>", source)
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"expected CUDA source or a path, got {type(source).__name__}")
+        return Source(str(Path(source).expanduser().resolve()))
+
+    def read(self) -> str:
+        """Return the text as it stands now, an override included."""
+        if self.name in _overrides:
+            return _overrides[self.name]
+        if self.text is not None:
+            return self.text
+        return Path(self.name).read_text(encoding="utf-8-sig", errors="replace")
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that one compilation depends on. ``files`` names the source, then its headers."""
+
+    text: str
+    entry: str
+    options: tuple[str, ...]
+    files: tuple[str, ...]
+
+
+def override(name: str, text: str | None) -> None:
+    """Read ``text`` in place of the file or label ``name``; ``None`` reverts.
+
+    Kernels that were already built follow at the next ``kernel.refresh()``.
+    """
+    if text is None:
+        _overrides.pop(name, None)
+    else:
+        _overrides[name] = text
+
+
+def overridden() -> tuple[str, ...]:
+    """Return the names that have an override."""
+    return tuple(_overrides)
+
+
+def without_comments(text: str) -> str:
+    """Blank the comments of ``text``, keeping every line and column in place."""
+    return _COMMENT_OR_STRING.sub(lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text)
+
+
+def assemble(
+    source: Source, entry: str, defines: Mapping[str, Define], options: Sequence[str] = ()
+) -> Program:
+    """Read ``source`` and its headers, and put ``defines`` in front."""
+    inliner = _Inliner(options)
+    inliner.add(source, conditional=False)
+    body = "\n".join([_define(*item) for item in defines.items()] + inliner.lines)
+    # These take 0.1 s each, so only the kernels that name their types get them.
+    code = without_comments(body) + entry
+    headers = [
+        f"#include <{name}>\n" for name, use in _HALF_HEADERS.items() if re.search(use, code)
+    ]
+    return Program("".join(headers) + body + "\n", entry, tuple(options), tuple(inliner.files))
+
+
+def _define(name: str, value: Define) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*(\([\w\s,.]*\))?", name):
+        raise ValueError(f"the define {name!r} is not a C identifier")
+    text = str(int(value) if isinstance(value, bool) else value)
+    return f"#define {name} " + text.replace("\n", " \\\n")
+
+
+def _line_mark(number: int, name: str) -> str:
+    escaped = name.replace("\\", "\\\\").replace('"', '\\"')
+    return f'#line {number} "{escaped}"'
+
+
+class _Inliner:
+    """Replaces each ``#include`` of a file that it can find by that file's text."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        flags = (re.fullmatch(r"(?:-I|--include-path=)\s*(.+)", option) for option in options)
+        self.user_folders = [Path(flag[1]) for flag in flags if flag]
+        self.lines: list[str] = []
+        self.files: dict[str, None] = {}
+        self.open: list[str] = []
+        self.done: set[str] = set()
+
+    def add(self, source: Source, conditional: bool) -> None:
+        """Append ``source``; ``conditional`` says that an ``#if`` surrounds it."""
+        if source.name in self.done or source.name in self.open:
+            return
+        text = source.read().replace("\r\n", "\n")
+        code = without_comments(text)
+        once = re.search(r"^\s*#\s*pragma\s+once\b", code, re.MULTILINE)
+        self.files[source.name] = None
+        self.open.append(source.name)
+        if once:
+            # Under an #if, only the preprocessor knows whether this copy counts.
+            guard = f"CK_ONCE_{digest(source.name)}"
+            self.lines += [f"#ifndef {guard}", f"#define {guard}"]
+        self._add_lines(source, text, code, conditional)
+        if once:
+            self.lines.append("#endif")
+            if not conditional:
+                self.done.add(source.name)
+        self.open.pop()
+
+    def _add_lines(self, source: Source, text: str, code: str, conditional: bool) -> None:
+        self.lines.append(_line_mark(1, source.name))
+        depth = 0
+        for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True)):
+            directive = _DIRECTIVE.match(bare)
+            word, rest = directive.groups() if directive else ("", "")
+            depth += word.startswith("if") - (word == "endif")
+            header = self._find(rest, source) if word == "include" else None
+            if header:
+                self.add(header, conditional or depth > 0)
+            elif word != "pragma" or rest.strip() != "once":
+                self.lines.append(line)
+                # A #line inside a skipped branch is skipped too, so each branch's end needs one.
+                if word not in ("else", "elif", "endif") or line.endswith("\\"):
+                    continue
+            self.lines.append(_line_mark(number + 2, source.name))
+
+    def _find(self, operand: str, includer: Source) -> Source | None:
+        """Find an included file; what is not found here is left to the compiler."""
+        match = re.match(r'"([^"]+)"|<([^>]+)>', operand)
+        if not match:
+            return None
+        folders = [*self.user_folders, INCLUDE, PACKAGE]
+        if match[1]:
+            folders.insert(0, Path(includer.name).parent)
+        paths = (folder / (match[1] or match[2]) for folder in folders)
+        return next((Source.of(path) for path in paths if path.is_file()), None)

@@ -1,0 +1,1 @@
+"""Thin torch modules and functions over the fused kernels."""

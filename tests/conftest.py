@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+import bridge
+
+HAS_GPU = torch.cuda.is_available()
+
+# The accuracy rule compares with float64, which TF32 would miss on torch's side too.
+torch.backends.cudnn.allow_tf32 = False
+torch.backends.cuda.matmul.allow_tf32 = False
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_report_header():
+    return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    yield
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # Other workers share the card.
+
+
+@pytest.fixture
+def device():
+    """Where the real kernels run: the GPU, or else the CPU inside the emulator."""
+    if HAS_GPU:
+        yield "cuda"
+    else:
+        with bridge.emulate():
+            yield "cpu"

@@ -1,0 +1,50 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from cupy_kernels.runtime.nvrtc import compile_cubin
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def assert_compiles(kernel):
+    """Build ``kernel`` for sm_80 and sm_90 with NVRTC, and return the two reports."""
+    reports = [compile_cubin(kernel.program, arch) for arch in (80, 90)]
+    for report in reports:
+        assert report.cubin.startswith(b"\x7fELF")
+        assert kernel.signature.symbol in report.ptx
+    return reports
+
+
+def run_python(code, cwd=None, **environment):
+    """Run ``code`` in a new interpreter that can import the project, and return what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
+def much_gpu_memory():
+    """Let one worker at a time run a test that takes many gigabytes."""
+    with FileLock(Path(tempfile.gettempdir()) / f"cupy_kernels_tests_{os.getuid()}.lock"):
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
