@@ -1,0 +1,151 @@
+"""Launch plans for ``sylvester.cu`` and ``sylvester_fold.cu``."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.device import Device
+from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
+from ..runtime.kernel import Kernel, Plan
+from .row_group import WARP, RowLayout
+
+SOURCE = Path(__file__).with_suffix(".cu")
+FOLD_SOURCE = SOURCE.with_name("sylvester_fold.cu")
+MAX_DIM = 256
+FOLD_WARPS = 16
+MAX_STAGED_DIM = 64
+MAX_PARTIAL_BYTES = 2**28
+
+
+class Sylvester(NamedTuple):
+    """What a kernel is compiled for."""
+
+    dim: int
+    reflections: int
+    dtype: str
+    weight_dtype: str
+    inverse: bool = False
+
+
+class Tiling(NamedTuple):
+    """How ``across * down`` threads share a tile: see ``sylvester_tile.cuh``."""
+
+    across: int
+    down: int
+    rows_each: int
+    packs_each: int
+    outer_packs: int
+
+    @property
+    def block(self) -> int:
+        return self.across * self.down
+
+    @property
+    def rows(self) -> int:
+        return self.down * self.rows_each
+
+    @property
+    def padded(self) -> int:
+        return 4 * self.packs_each * self.across
+
+    @property
+    def slices(self) -> int:
+        """The most parts, dividing ``down``, into which idle threads can cut a sum over rows."""
+        tasks = 2 * (self.padded // 4) ** 2 // self.outer_packs
+        return min(1 << (max(self.block // tasks, 1).bit_length() - 1), self.down)
+
+
+def padded_dim(dim: int) -> int:
+    """Round ``dim`` up to whole patches."""
+    return 4 if dim <= 4 else -(-dim // 8) * 8
+
+
+def folded_size(dim: int) -> int:
+    """Return the numbers in one ``Folded``."""
+    return 6 * padded_dim(dim) ** 2 + 2 * padded_dim(dim)
+
+
+def gradient_size(dim: int) -> int:
+    """Return the numbers in one ``FoldedGradient``."""
+    return 2 * padded_dim(dim) ** 2 + 2 * padded_dim(dim)
+
+
+def choose_tiling(stack: Sylvester, backward: bool) -> Tiling:
+    """Give about 128 threads a patch of 128 bytes each."""
+    packs = 1 if stack.dim <= 4 else 2
+    across = padded_dim(stack.dim) // (4 * packs)
+    down = 1 << ((128 // across).bit_length() - 1)
+    return Tiling(across, down, 2 if stack.dtype == "float64" else 4, packs, 1)
+
+
+def _tile_plan(stack: Sylvester, backward: bool, device: Device) -> tuple[Kernel, Tiling, int]:
+    """Return the kernel, its tiling and the size of its ``ForwardRoom`` or ``BackwardRoom``."""
+    tiling = choose_tiling(stack, backward)
+    itemsize, padded = ITEMSIZE[compute_dtype(stack.dtype)], tiling.padded
+    tile = tiling.rows * (padded // 4 | 1) * 4
+    room = (4 * tile + 2 * tiling.down * padded if backward else 2 * tile) * itemsize
+    matrices = (3 if backward else 2) * padded**2 * itemsize
+    staged = padded <= MAX_STAGED_DIM and room + matrices <= device.shared_per_block
+    kernel = _tile_kernel(backward, stack._replace(reflections=0), tiling, staged)
+    return kernel, tiling, room + staged * matrices
+
+
+@functools.cache
+def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, staged: bool) -> Kernel:
+    defines = {
+        "STORAGE": C_TYPE[stack.dtype],
+        "DIM": stack.dim,
+        "PADDED": tiling.padded,
+        "BLOCK": tiling.block,
+        "ROWS_EACH": tiling.rows_each,
+        "PACKS_EACH": tiling.packs_each,
+        "OUTER_PACKS": tiling.outer_packs,
+        "SLICES": tiling.slices,
+        "STAGED": int(staged),
+        "INVERSE": int(stack.inverse),
+        "BACKWARD": int(backward),
+    }
+    return Kernel(SOURCE, "sylvester_backward" if backward else "sylvester_forward", defines)
+
+
+@functools.lru_cache(maxsize=1024)
+def forward_plan(stack: Sylvester, rows: int, device: Device) -> Plan:
+    """Plan ``sylvester_forward``."""
+    kernel, tiling, shared = _tile_plan(stack, False, device)
+    grid = min(-(-rows // tiling.rows), 64 * device.multiprocessors)
+    return Plan(kernel, grid, tiling.block, shared)
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_plan(stack: Sylvester, layers: int, rows: int, device: Device) -> tuple[Plan, int]:
+    """Plan ``sylvester_backward`` as one wave, and count the partial sums that it leaves."""
+    kernel, tiling, shared = _tile_plan(stack, True, device)
+    resident = device.multiprocessors * min(device.shared_per_block // shared, 4)
+    partial = tiling.slices * layers * gradient_size(stack.dim)
+    affordable = max(MAX_PARTIAL_BYTES // (partial * ITEMSIZE[compute_dtype(stack.dtype)]), 1)
+    grid = min(-(-rows // tiling.rows), resident, affordable)
+    return Plan(kernel, grid, tiling.block, shared), grid * tiling.slices
+
+
+@functools.cache
+def _fold_kernel(backward: bool, stack: Sylvester) -> Kernel:
+    layout = RowLayout(stack.dim, lanes=WARP, pack=1)
+    defines = layout.defines(stack.weight_dtype, stack.weight_dtype, per_sample=False) | {
+        "BLOCK": FOLD_WARPS * WARP,
+        "PADDED": padded_dim(stack.dim),
+        "REFLECTIONS": stack.reflections,
+        "INVERSE": int(stack.inverse),
+        "BACKWARD": int(backward),
+    }
+    return Kernel(FOLD_SOURCE, "sylvester_unfold" if backward else "sylvester_fold", defines)
+
+
+def fold_plan(stack: Sylvester, layers: int) -> Plan:
+    """Plan ``sylvester_fold``."""
+    return Plan(_fold_kernel(False, stack), layers, FOLD_WARPS * WARP)
+
+
+def unfold_plan(stack: Sylvester, layers: int) -> Plan:
+    """Plan ``sylvester_unfold``, which is the same in both directions."""
+    kernel = _fold_kernel(True, stack._replace(inverse=False))
+    return Plan(kernel, layers, FOLD_WARPS * WARP)

@@ -1,0 +1,76 @@
+"""The planar stack with its own weights for each sample, as the posterior of a VAE has."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from bridge.autograd import FusedOp
+from bridge.launch import DTYPE_NAME, device_of, run
+from cupy_kernels.flows.planar_per_sample import PerSamplePlanar, plan
+from cupy_kernels.flows.row_group import MAX_DIM
+
+from .operands import broadcast_batches, dense, per_sample_views
+from .planar_formula import planar_formula
+from .validation import check_count, compute_type
+
+Options = tuple[float, bool]
+
+
+def planar_per_sample(
+    z: Tensor, w: Tensor, u: Tensor, b: Tensor, eps: float, inverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Run ``planar_flow`` on checked arguments whose weights have batch axes.
+
+    Shapes: ``z`` is ``(..., D)``, ``w`` and ``u`` are ``(..., K, D)``, and ``b`` is ``(..., K)``.
+    """
+    check_count("the dim of a planar flow with per-sample weights", z.shape[-1], MAX_DIM)
+    tensors = broadcast_batches({"z": (z, 1), "w": (w, 2), "u": (u, 2), "b": (b, 1)})
+    y, log_det = _OP(tensors, (eps, inverse))
+    return y, log_det
+
+
+def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
+    z, _, _, b = tensors
+    outputs = [z.new_empty(z.shape), z.new_empty(z.shape[:-1])]
+    if save:
+        real = compute_type(z.dtype)
+        outputs += [z.new_empty(b.numel(), dtype=real), z.new_empty(z.shape, dtype=real)]
+    return outputs
+
+
+def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
+    z, w, u, b = tensors
+    eps, inverse = options
+    y, log_det, *saved = outputs
+    dtype, rows = DTYPE_NAME[z.dtype], log_det.numel()
+    weights, aligned = per_sample_views((w, u), (b,), dtype)
+    stack = PerSamplePlanar(z.shape[-1], dtype, DTYPE_NAME[w.dtype], inverse, aligned)
+    arguments = (dense(z), *weights, y, log_det, *(saved or (None, None)))
+    run(plan(stack, rows, device_of(z), False), *arguments, rows, b.shape[-1], eps)
+
+
+def _backward(
+    tensors: Sequence[Tensor],
+    options: Options,
+    kept: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    z, w, u, b = tensors
+    eps, inverse = options
+    dtype, rows = DTYPE_NAME[z.dtype], grads[1].numel()
+    weights, aligned = per_sample_views((w, u), (), dtype)
+    stack = PerSamplePlanar(z.shape[-1], dtype, DTYPE_NAME[w.dtype], inverse, aligned)
+    results = [tensor.new_empty(tensor.shape) for tensor in tensors]
+    arguments = (*weights, *kept, dense(grads[0]), grads[1].contiguous(), *results)
+    run(plan(stack, rows, device_of(z), True), *arguments, rows, b.shape[-1], eps)
+    return results
+
+
+_OP = FusedOp(
+    "planar_per_sample",
+    formula=planar_formula,
+    allocate=_allocate,
+    forward=_forward,
+    backward=_backward,
+)
