@@ -1,0 +1,212 @@
+"""A normalizing flow: a base distribution and the transforms that turn it into the data's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal, Transform
+
+from .chain import as_step, event_dims, run_chain, takes_context
+from .coupling import SplineCoupling
+from .permutation import Permutation
+from .validation import check_count
+
+Base = int | Sequence[int] | Distribution | Callable[..., Distribution]
+
+
+class StandardNormal(nn.Module):
+    """A standard normal base that follows its flow to another device or dtype."""
+
+    loc: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        for size in shape:
+            check_count("each size of the base", size)
+        self.event_shape = tuple(shape)
+        self.register_buffer("loc", torch.zeros(self.event_shape))
+        self.register_buffer("scale", torch.ones(self.event_shape))
+
+    def forward(self, context: Tensor | None = None) -> Distribution:
+        # Validation would wait for the GPU.
+        normal = Normal(self.loc, self.scale, validate_args=False)
+        return Independent(normal, len(self.event_shape), validate_args=False)
+
+
+class Flow(nn.Module):
+    """The distribution of ``x = f(z)`` with ``z`` from ``base``: log p(x) = log p(z) - log|det f'|.
+
+    It is a flow module itself: ``flow(z)`` and ``flow.inverse(x)`` return values and a log-det.
+
+    Args:
+        base: A size or shape, for a standard normal; a ``Distribution``; or a module or function
+            that returns one, and that is given the context if there is one.
+        transforms: Flow modules and ``torch.distributions.Transform`` objects, in any mix. A
+            module gets the context if its ``forward`` has a parameter of that name.
+        normalizing: The transforms lead from the data to the base, as in zuko and nflows, rather
+            than from the base to the data, as in ``torch.distributions``.
+        context_dims: How many trailing axes make up one context.
+    """
+
+    def __init__(
+        self,
+        base: Base,
+        transforms: Iterable[nn.Module | Transform],
+        *,
+        normalizing: bool = False,
+        context_dims: int = 1,
+    ) -> None:
+        super().__init__()
+        if isinstance(base, (int, Sequence)):
+            base = StandardNormal([base] if isinstance(base, int) else base)
+        elif not isinstance(base, Distribution) and not callable(base):
+            raise TypeError(f"base must be a shape, a Distribution or a callable, got {base!r}")
+        self.base: Any = base
+        self.transforms = nn.ModuleList([as_step(transform) for transform in transforms])
+        self.normalizing, self.context_dims = normalizing, context_dims
+        self._takes_context = {type(step): takes_context(step) for step in self.transforms}
+
+    @property
+    def conditional(self) -> bool:
+        """Whether any transform takes a context."""
+        return any([self._wants_context(step) for step in self.transforms])
+
+    @property
+    def event_dim(self) -> int:
+        """How many trailing axes of ``z`` make up one event."""
+        return self._event_dims(len(getattr(self.base, "event_shape", ())))[0]
+
+    def forward(self, z: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map from the base to the data; return ``x`` and the log-det."""
+        return self._run(z, context, self.event_dim, to_data=True)
+
+    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map from the data to the base; return ``z`` and the log-det."""
+        dims = self._event_dims(len(getattr(self.base, "event_shape", ())))[1]
+        return self._run(x, context, dims, to_data=False)
+
+    def log_prob(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """Return the log-density of each event in ``x``."""
+        base, data_dims = self._base(context)
+        z, log_det = self._run(x, context, data_dims, to_data=False)
+        if z.shape[z.dim() - len(base.event_shape) :] != base.event_shape:
+            raise ValueError(
+                f"the base has events of shape {tuple(base.event_shape)}, but the transforms "
+                f"give it values of shape {tuple(z.shape)}"
+            )
+        return base.log_prob(z) + log_det
+
+    def rsample(self, shape: int | Sequence[int] = (), context: Tensor | None = None) -> Tensor:
+        """Draw differentiable samples, of shape ``(*shape, *context batch, *event)``."""
+        base, z = self._draw(shape, context)
+        return self._run(z, context, len(base.event_shape), to_data=True)[0]
+
+    def sample(self, shape: int | Sequence[int] = (), context: Tensor | None = None) -> Tensor:
+        """Draw samples without gradients."""
+        with torch.no_grad():
+            return self.rsample(shape, context)
+
+    def rsample_and_log_prob(
+        self, shape: int | Sequence[int] = (), context: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draw differentiable samples and their log-densities, in one pass."""
+        base, z = self._draw(shape, context)
+        x, log_det = self._run(z, context, len(base.event_shape), to_data=True)
+        return x, base.log_prob(z) - log_det
+
+    def _wants_context(self, step: nn.Module) -> bool:
+        # Reading a signature is slow and cannot be traced, so it is done once for each type.
+        known = self._takes_context.get(type(step))
+        varies = hasattr(step, "conditional")
+        return takes_context(step) if varies or known is None else known
+
+    def _event_dims(self, base_dims: int) -> tuple[int, int]:
+        """Return the event axes of ``z`` and of ``x``: at least what each transform needs."""
+        change = 0
+        for step in self._steps(to_data=True):
+            before, after = event_dims(step, self.normalizing)
+            base_dims = max(base_dims, before - change)
+            change += after - before
+        return base_dims, base_dims + change
+
+    def _steps(self, to_data: bool) -> list[nn.Module]:
+        steps = list(self.transforms)
+        return steps[::-1] if to_data == self.normalizing else steps
+
+    def _base(self, context: Tensor | None) -> tuple[Distribution, int]:
+        """Return the base, with events as large as the transforms', and the event axes of ``x``."""
+        base = self.base
+        if not isinstance(base, Distribution):
+            base = base() if context is None else base(context)
+        base_dims, data_dims = self._event_dims(len(base.event_shape))
+        if base_dims > len(base.event_shape):
+            base = Independent(base, base_dims - len(base.event_shape), validate_args=False)
+        return base, data_dims
+
+    def _draw(
+        self, shape: int | Sequence[int], context: Tensor | None
+    ) -> tuple[Distribution, Tensor]:
+        base = self._base(context)[0]
+        if context is not None:
+            batch = context.shape[: context.dim() - self.context_dims]
+            base = base.expand(torch.broadcast_shapes(base.batch_shape, batch))
+        size = torch.Size([shape] if isinstance(shape, int) else shape)
+        return base, base.rsample(size) if base.has_rsample else base.sample(size)
+
+    def _run(
+        self, x: Tensor, context: Tensor | None, event_dim: int, to_data: bool
+    ) -> tuple[Tensor, Tensor]:
+        steps = self._steps(to_data)
+        contexts: list[Tensor | None] = [None] * len(steps)
+        if context is not None:
+            if isinstance(self.base, (Distribution, StandardNormal)) and not self.conditional:
+                raise ValueError("got a context, but neither the base nor a transform takes one")
+            contexts = [context if self._wants_context(step) else None for step in steps]
+        return run_chain(steps, contexts, x, event_dim, inverse=to_data == self.normalizing)
+
+
+class SplineFlow(Flow):
+    """A neural spline flow of coupling layers (Durkan and others, 2019) on a standard normal.
+
+    Layers map the odd and the even features in turn, from the data to the base.
+
+    Args:
+        dim: The number of features.
+        context: The size of the context vector.
+        layers: The number of coupling layers.
+        bins, hidden, bound, convention: As for :class:`SplineCoupling`.
+        permute: Shuffle the features after every second layer.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        context: int = 0,
+        *,
+        layers: int = 6,
+        bins: int = 8,
+        hidden: Sequence[int] = (64, 64),
+        bound: float = 5.0,
+        convention: str = "zuko",
+        permute: bool = True,
+    ) -> None:
+        check_count("dim", dim)
+        check_count("layers", layers)
+        transforms: list[nn.Module] = []
+        for index in range(layers):
+            if permute and dim > 2 and index and index % 2 == 0:
+                transforms.append(Permutation(torch.randperm(dim)))
+            mask = [dim > 1 and feature % 2 == index % 2 for feature in range(dim)]
+            transforms.append(
+                SplineCoupling(
+                    mask,
+                    context=context,
+                    hidden=hidden,
+                    bins=bins,
+                    bound=bound,
+                    convention=convention,
+                )
+            )
+        super().__init__(dim, transforms, normalizing=True)
