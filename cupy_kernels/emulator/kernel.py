@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import signal
-import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -114,12 +113,15 @@ class EmulatedKernel:
             self._code,
         )
         fault = abi.Fault()
-        if sys.stdout is not None:
-            sys.stdout.flush()  # so that device printf follows what Python printed before
         with _one_launch:
             outcome = self._scheduler["__ck_launch"](
                 ctypes.byref(request), ctypes.byref(fault), _is_interruptible()
             )
+            size = ctypes.c_size_t()
+            text = _address_from(self._scheduler, "__ck_take_output", ctypes.byref(size))
+            printed = ctypes.string_at(text, size.value) if size.value else b""
+        if printed:  # through sys.stdout, which is how text reaches a notebook's cell
+            print(printed.decode(errors="replace"), end="", flush=True)
         if outcome == abi.INTERRUPTED:
             raise KeyboardInterrupt
         if outcome == abi.FAULTED:
@@ -157,10 +159,10 @@ def _load_scheduler(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def _address_from(library: ctypes.CDLL, function_name: str) -> int:
+def _address_from(library: ctypes.CDLL, function_name: str, *arguments: object) -> int:
     function = getattr(library, function_name)
     function.restype = ctypes.c_size_t
-    return int(function())
+    return int(function(*arguments))
 
 
 def _named(spans: Sequence[Span], name: str) -> Span:
@@ -168,7 +170,7 @@ def _named(spans: Sequence[Span], name: str) -> Span:
 
 
 def _regions(spans: Sequence[Span]) -> "ctypes.Array[abi.Region]":
-    return (abi.Region * len(spans))(*((span.start, span.size) for span in spans))
+    return (abi.Region * len(spans))(*(abi.Region(span.start, span.size) for span in spans))
 
 
 def _is_interruptible() -> bool:

@@ -1,7 +1,5 @@
 """Builds the scheduler, the precompiled prelude and each kernel with GCC, and caches them."""
 
-import contextlib
-import fcntl
 import functools
 import os
 import platform
@@ -10,6 +8,8 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+from filelock import FileLock
 
 from ..runtime.cache import cache_dir, digest
 from .errors import EmulatorError
@@ -46,9 +46,10 @@ _KERNEL_FLAGS = (
     "-fno-plt",
     "-fno-asynchronous-unwind-tables",
     "-fwhole-program",  # so that a file's other kernels are not compiled
+    "-fno-ipa-reference-addressable",  # or shared memory that is never written would read as 0
     "-fsanitize=return",
-    "-fsanitize=kernel-address,alignment",
-    "-fno-sanitize-recover=alignment",
+    "-fsanitize=kernel-address,alignment,bounds",
+    "-fno-sanitize-recover=bounds",
     "--param=asan-instrumentation-with-call-threshold=0",
     "--param=asan-stack=0",
     "--param=asan-globals=0",
@@ -68,7 +69,8 @@ def kernel_library(source: str, entry: str, standard: str, folders: Sequence[str
     flags = [*_KERNEL_FLAGS, f"-std={standard}"]
     includes = [f"-I{folder}" for folder in (_DEVICE, *folders)]
     # Only the preprocessor knows which of the user's headers are read.
-    contents = _run([*flags, *includes, "-E", "-xc++", "-"], entry, source) if folders else ""
+    preprocess = [*flags, *includes, "-include", "prelude.h", "-E", "-xc++", "-"]
+    contents = _run(preprocess, entry, source) if folders else ""
     library = _folder() / f"{digest(source, standard, contents)}.so"
     if not library.exists():
         # GCC takes prelude.h.gch from the first folder if it can, and else reads the header.
@@ -120,9 +122,7 @@ def _build_once(target: Path, arguments: list[str]) -> None:
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{target}.lock", "w") as lock:
-        with contextlib.suppress(OSError):  # without locks the work is only done twice
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(f"{target}.lock"):
         if not target.exists():
             _build(target, arguments, target.name)
 

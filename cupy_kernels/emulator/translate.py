@@ -10,13 +10,13 @@ UNSUPPORTED = "the emulator does not support"
 
 _COMMENT_OR_STRING = r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])'"
 _ASSEMBLY = r"\b(?:asm|__asm|__asm__)\b(?P<gap>\s*)(?:volatile\b|__volatile__\b)?"
-_DYNAMIC_SHARED = (
-    r"(?P<head>\bextern\b[^;{}#\"]*?\b__shared__\b[^;{}]*?|\b__shared__\s+extern\b[^;{}]*?)"
-    r"(?P<name>\w+)(?P<bounds>\s*\[\s*\](?:\s*\[[^\];]*\])*)"
-)
+_DYNAMIC_SHARED = r"(?:\bextern\b[^;{}#\"]*?\b__shared__|\b__shared__\s+extern)\b[^;{}#]*"
+_UNSIZED_ARRAY = re.compile(r"(\w+)(\s*\[\s*\](?:\s*\[[^\]]*\])*)")
 _INCLUDE = r"\#[ \t]*include[ \t]*[<\"](?P<header>[^>\"\n]+)[>\"]"
 _REWRITTEN = re.compile(
-    f"{_INCLUDE}|{_COMMENT_OR_STRING}|(?P<assembly>{_ASSEMBLY})|{_DYNAMIC_SHARED}", re.DOTALL
+    f"{_INCLUDE}|{_COMMENT_OR_STRING}|(?P<assembly>{_ASSEMBLY})|(?P<dynamic>{_DYNAMIC_SHARED})"
+    r"|(?P<aligned>\b__shared__\s+alignas\b)",
+    re.DOTALL,
 )
 
 _IN_PRELUDE = {
@@ -103,10 +103,12 @@ def _rewrite(match: re.Match[str]) -> str:
         return "" if header in _IN_PRELUDE else match[0]
     if match["assembly"]:
         return "__ck_ptx" + match["gap"]
-    if match["name"]:
-        element = re.sub(r"\b(?:extern|__shared__)\b", "", match["head"])
-        storage = "__ck::DynamicShared()"
-        # An alignment may only come first in a declaration, and the memory has it anyway.
-        element = re.sub(r"\balignas\b", "__CK_IGNORED", element)
-        return f"static {element}(&{match['name']}){match['bounds']} = {storage}"
-    return match[0]
+    if match["dynamic"]:
+        declaration = re.sub(r"\b(?:extern|__shared__)\b", "", _without_alignment(match[0]))
+        return "static " + _UNSIZED_ARRAY.sub(r"(&\1)\2 = __ck::DynamicShared()", declaration)
+    return _without_alignment(match[0]) if match["aligned"] else match[0]
+
+
+def _without_alignment(declaration: str) -> str:
+    """GCC is stricter about where an alignment may stand, and shared memory is aligned anyway."""
+    return re.sub(r"\b(?:alignas|__align__|__attribute__)\b", "__CK_IGNORED", declaration)

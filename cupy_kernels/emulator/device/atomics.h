@@ -14,18 +14,18 @@ inline float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z
 
 }  // namespace __ck
 
-#define __CK_ATOMIC_IN_SCOPE(name, updated, ...)        \
-    template <class T>                                  \
-    inline T name(T* address, __VA_ARGS__) {            \
-        __ck_check_atomic(address, sizeof(T));          \
-        const T old = __ck::atomic_read(address);       \
-        __ck::atomic_write<T>(address, updated);        \
-        return old;                                     \
-    }
-#define __CK_ATOMIC_WITH(name, ...)                \
-    __CK_ATOMIC_IN_SCOPE(name, __VA_ARGS__)        \
-    __CK_ATOMIC_IN_SCOPE(name##_block, __VA_ARGS__) \
-    __CK_ATOMIC_IN_SCOPE(name##_system, __VA_ARGS__)
+#define __CK_ATOMIC_IN_SCOPE(name, updated, ...) \
+  template <class T>                             \
+  inline T name(T* address, __VA_ARGS__) {       \
+    __ck_check_atomic(address, sizeof(T));       \
+    const T old = __ck::atomic_read(address);    \
+    __ck::atomic_write<T>(address, updated);     \
+    return old;                                  \
+  }
+#define __CK_ATOMIC_WITH(name, ...)               \
+  __CK_ATOMIC_IN_SCOPE(name, __VA_ARGS__)         \
+  __CK_ATOMIC_IN_SCOPE(name##_block, __VA_ARGS__) \
+  __CK_ATOMIC_IN_SCOPE(name##_system, __VA_ARGS__)
 #define __CK_ATOMIC(name, updated) __CK_ATOMIC_WITH(name, updated, __ck::Exactly<T> value)
 
 __CK_ATOMIC(atomicAdd, __ck::plus(old, value))

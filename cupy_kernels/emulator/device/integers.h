@@ -1,15 +1,15 @@
 // Integer functions and intrinsics.
 #pragma once
 
-#define __CK_MIN_MAX(Result, A, B)                                        \
-    inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
-    inline Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
-#define __CK_SIGNED_AND_UNSIGNED(T)                  \
-    __CK_MIN_MAX(T, T, T)                            \
-    __CK_MIN_MAX(unsigned T, unsigned T, unsigned T) \
-    __CK_MIN_MAX(unsigned T, T, unsigned T)          \
-    __CK_MIN_MAX(unsigned T, unsigned T, T)          \
-    inline T abs(T a) { return a < 0 ? -a : a; }
+#define __CK_MIN_MAX(Result, A, B)                                      \
+  inline Result min(A a, B b) { return (Result)a < (Result)b ? a : b; } \
+  inline Result max(A a, B b) { return (Result)a > (Result)b ? a : b; }
+#define __CK_SIGNED_AND_UNSIGNED(T)                \
+  __CK_MIN_MAX(T, T, T)                            \
+  __CK_MIN_MAX(unsigned T, unsigned T, unsigned T) \
+  __CK_MIN_MAX(unsigned T, T, unsigned T)          \
+  __CK_MIN_MAX(unsigned T, unsigned T, T)          \
+  inline T abs(T a) { return a < 0 ? -a : a; }
 
 __CK_SIGNED_AND_UNSIGNED(int)
 __CK_SIGNED_AND_UNSIGNED(long)
@@ -32,9 +32,9 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 
 inline __ck::Bits __brevll(__ck::Bits x) {
-    __ck::Bits reversed = 0;
-    for (int bit = 0; bit < 64; ++bit) reversed = reversed << 1 | (x >> bit & 1);
-    return reversed;
+  __ck::Bits reversed = 0;
+  for (int bit = 0; bit < 64; ++bit) reversed = reversed << 1 | (x >> bit & 1);
+  return reversed;
 }
 inline unsigned __brev(unsigned x) { return __brevll(x) >> 32; }
 
@@ -53,30 +53,30 @@ inline unsigned __sad(int a, int b, unsigned sum) { return max(a, b) - min(a, b)
 inline unsigned __usad(unsigned a, unsigned b, unsigned sum) { return max(a, b) - min(a, b) + sum; }
 
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
-    return (__ck::Bits(high) << 32 | low) << min(shift, 32u) >> 32;
+  return (__ck::Bits(high) << 32 | low) << min(shift, 32u) >> 32;
 }
 inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
-    return (__ck::Bits(high) << 32 | low) >> min(shift, 32u);
+  return (__ck::Bits(high) << 32 | low) >> min(shift, 32u);
 }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
-    return __funnelshift_lc(low, high, shift & 31);
+  return __funnelshift_lc(low, high, shift & 31);
 }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
-    return __funnelshift_rc(low, high, shift & 31);
+  return __funnelshift_rc(low, high, shift & 31);
 }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-    const __ck::Bits bytes = __ck::Bits(high) << 32 | low;
-    unsigned result = 0;
-    for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-    return result;
+  const __ck::Bits bytes = __ck::Bits(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
 }
 
 inline int __dp4a(int a, int b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
-    return sum;
+  for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
+  return sum;
 }
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
-    return sum;
+  for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
+  return sum;
 }

@@ -5,14 +5,14 @@
 #pragma once
 
 struct uint3 {
-    unsigned x, y, z;
+  unsigned x, y, z;
 };
 
 struct dim3 {
-    unsigned x, y, z;
-    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
-    constexpr dim3(uint3 v) : x(v.x), y(v.y), z(v.z) {}
-    constexpr operator uint3() const { return {x, y, z}; }
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  constexpr dim3(uint3 v) : x(v.x), y(v.y), z(v.z) {}
+  constexpr operator uint3() const { return {x, y, z}; }
 };
 
 namespace __ck {
@@ -22,10 +22,10 @@ using Bits = unsigned long long;
 
 // Lanes meet only when they wait in the same operation with the same mask.
 enum class Warp {
-    sync, active_mask,
-    shuffle, shuffle_up, shuffle_down, shuffle_xor,
-    ballot, all, any, uniform, match_any, match_all,
-    add, min_signed, max_signed, min_unsigned, max_unsigned, bit_and, bit_or, bit_xor,
+  sync, active_mask,
+  shuffle, shuffle_up, shuffle_down, shuffle_xor,
+  ballot, all, any, uniform, match_any, match_all,
+  add, min_signed, max_signed, min_unsigned, max_unsigned, bit_and, bit_or, bit_xor,
 };
 
 }  // namespace __ck

@@ -17,7 +17,7 @@
 #define __inline_hint__
 #define __noinline__
 #define __cluster_dims__(...) \
-    _Pragma("GCC error \"the emulator does not support thread block clusters\"")
+  _Pragma("GCC error \"the emulator does not support thread block clusters\"")
 #define __launch_bounds__(...)
 #define __maxnreg__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -68,27 +68,27 @@ template <class T> using Exactly = typename Same<T>::type;
 
 // Initialises the reference that an `extern __shared__` array is rewritten to.
 struct DynamicShared {
-    template <class Array>
-    operator Array&() const { return *static_cast<Array*>(__ck_dynamic_shared()); }
+  template <class Array>
+  operator Array&() const { return *static_cast<Array*>(__ck_dynamic_shared()); }
 };
 
 template <Size... I> struct Indices {};
 
 template <class... Parameters, Size... I>
 inline void call(void (*kernel)(Parameters...), void** arguments, Indices<I...>) {
-    kernel(*static_cast<Parameters*>(arguments[I])...);
+  kernel(*static_cast<Parameters*>(arguments[I])...);
 }
 
 template <class... Parameters>
 inline void call(void (*kernel)(Parameters...), void** arguments) {
-    call(kernel, arguments, Indices<__integer_pack(sizeof...(Parameters))...>{});
+  call(kernel, arguments, Indices<__integer_pack(sizeof...(Parameters))...>{});
 }
 
 // The size of each parameter, then 0.
 template <class... Parameters>
 inline const Size* parameter_sizes(void (*)(Parameters...)) {
-    static const Size sizes[] = {sizeof(Parameters)..., 0};
-    return sizes;
+  static const Size sizes[] = {sizeof(Parameters)..., 0};
+  return sizes;
 }
 
 }  // namespace __ck
@@ -97,34 +97,34 @@ namespace std {
 
 template <class T>
 constexpr typename __ck::Plain<T>::type&& move(T&& value) noexcept {
-    return static_cast<typename __ck::Plain<T>::type&&>(value);
+  return static_cast<typename __ck::Plain<T>::type&&>(value);
 }
 
 template <class T>
 constexpr T&& forward(typename __ck::Plain<T>::type& value) noexcept {
-    return static_cast<T&&>(value);
+  return static_cast<T&&>(value);
 }
 
 template <class T>
 class initializer_list {
-    const T* first;
-    ::size_t count;
-    constexpr initializer_list(const T* first, ::size_t count) : first(first), count(count) {}
+  const T* first;
+  ::size_t count;
+  constexpr initializer_list(const T* first, ::size_t count) : first(first), count(count) {}
 
 public:
-    constexpr initializer_list() : first(nullptr), count(0) {}
-    constexpr ::size_t size() const { return count; }
-    constexpr const T* begin() const { return first; }
-    constexpr const T* end() const { return first + count; }
+  constexpr initializer_list() : first(nullptr), count(0) {}
+  constexpr ::size_t size() const { return count; }
+  constexpr const T* begin() const { return first; }
+  constexpr const T* end() const { return first + count; }
 };
 
 }  // namespace std
 
 // Cache hints change nothing here.
 #define __CK_LOAD(name) \
-    template <class T> inline T name(const T* address) { return *address; }
+  template <class T> inline T name(const T* address) { return *address; }
 #define __CK_STORE(name) \
-    template <class T> inline void name(T* address, __ck::Exactly<T> value) { *address = value; }
+  template <class T> inline void name(T* address, __ck::Exactly<T> value) { *address = value; }
 __CK_LOAD(__ldg) __CK_LOAD(__ldca) __CK_LOAD(__ldcg) __CK_LOAD(__ldcs) __CK_LOAD(__ldlu)
 __CK_LOAD(__ldcv)
 __CK_STORE(__stwb) __CK_STORE(__stcg) __CK_STORE(__stcs) __CK_STORE(__stwt)
@@ -132,7 +132,7 @@ __CK_STORE(__stwb) __CK_STORE(__stcg) __CK_STORE(__stcs) __CK_STORE(__stwt)
 // Written to depend on NDEBUG where it is used, since a kernel's defines follow this header.
 #define __CK_TEXT(tokens) #tokens
 #define __CK_EXPANDED(tokens) __CK_TEXT(tokens)
-#define assert(...)                                                  \
-    (sizeof(__CK_EXPANDED(NDEBUG)) != sizeof("NDEBUG") || (__VA_ARGS__) \
-         ? (void)0                                                   \
-         : __ck_fail("assertion failed: " #__VA_ARGS__))
+#define assert(...)                                                   \
+  (sizeof(__CK_EXPANDED(NDEBUG)) != sizeof("NDEBUG") || (__VA_ARGS__) \
+       ? (void)0                                                      \
+       : __ck_fail("assertion failed: " #__VA_ARGS__))

@@ -19,23 +19,23 @@ constexpr double pi = 3.141592653589793238;
 }  // namespace __ck
 
 // `name` and `name`f are the C library's; the overloads for float and for integers follow.
-#define __CK_UNARY(Float, Double, name)        \
-    extern "C" Float name##f(float) noexcept;  \
-    extern "C" Double name(double) noexcept;   \
-    inline Float name(float x) { return name##f(x); } \
-    template <class T, class R = __ck::Real<T>> inline auto name(T x) { return name(R(x)); }
+#define __CK_UNARY(Float, Double, name)             \
+  extern "C" Float name##f(float) noexcept;         \
+  extern "C" Double name(double) noexcept;          \
+  inline Float name(float x) { return name##f(x); } \
+  template <class T, class R = __ck::Real<T>> inline auto name(T x) { return name(R(x)); }
 #define __CK_REAL(name) __CK_UNARY(float, double, name)
-#define __CK_BINARY(name)                                         \
-    extern "C" float name##f(float, float) noexcept;              \
-    extern "C" double name(double, double) noexcept;              \
-    inline float name(float x, float y) { return name##f(x, y); } \
-    template <class A, class B, class R = __ck::Real<A, B>>       \
-    inline R name(A x, B y) { return name(R(x), R(y)); }
+#define __CK_BINARY(name)                                       \
+  extern "C" float name##f(float, float) noexcept;              \
+  extern "C" double name(double, double) noexcept;              \
+  inline float name(float x, float y) { return name##f(x, y); } \
+  template <class A, class B, class R = __ck::Real<A, B>>       \
+  inline R name(A x, B y) { return name(R(x), R(y)); }
 // A function that the C library lacks, as a formula in the double x.
-#define __CK_FORMULA(name, formula)                                  \
-    inline double name(double x) { return formula; }                 \
-    inline float name##f(float x) { return float(name(double(x))); } \
-    inline float name(float x) { return name##f(x); }
+#define __CK_FORMULA(name, formula)                                \
+  inline double name(double x) { return formula; }                 \
+  inline float name##f(float x) { return float(name(double(x))); } \
+  inline float name(float x) { return name##f(x); }
 
 __CK_REAL(exp) __CK_REAL(exp2) __CK_REAL(exp10) __CK_REAL(expm1)
 __CK_REAL(log) __CK_REAL(log2) __CK_REAL(log10) __CK_REAL(log1p) __CK_REAL(logb)
@@ -49,53 +49,53 @@ __CK_UNARY(long long, long long, llrint) __CK_UNARY(long long, long long, llroun
 __CK_BINARY(pow) __CK_BINARY(atan2) __CK_BINARY(hypot) __CK_BINARY(fmod) __CK_BINARY(remainder)
 __CK_BINARY(fmin) __CK_BINARY(fmax) __CK_BINARY(fdim) __CK_BINARY(copysign) __CK_BINARY(nextafter)
 
-#define __CK_CLASSIFY(name)                                        \
-    inline bool name(float x) { return __builtin_##name(x); }      \
-    inline bool name(double x) { return __builtin_##name(x); }
+#define __CK_CLASSIFY(name)                                 \
+  inline bool name(float x) { return __builtin_##name(x); } \
+  inline bool name(double x) { return __builtin_##name(x); }
 __CK_CLASSIFY(isnan) __CK_CLASSIFY(isinf) __CK_CLASSIFY(isfinite) __CK_CLASSIFY(signbit)
 
 namespace __ck {
 
 // sin(pi x), exactly 0 at the integers.
 inline double sin_pi(double x) {
-    const double whole = rint(x);
-    return (fmod(whole, 2.0) == 0 ? 1 : -1) * sin(pi * (x - whole));
+  const double whole = rint(x);
+  return (fmod(whole, 2.0) == 0 ? 1 : -1) * sin(pi * (x - whole));
 }
 
 inline double scaled_erfc(double x) {
-    if (!(x > 10)) return exp(x * x) * erfc(x);
-    double fraction = x;  // Laplace's continued fraction, where erfc would underflow
-    for (int term = 20; term > 0; --term) fraction = x + 0.5 * term / fraction;
-    return 1 / (sqrt(pi) * fraction);
+  if (!(x > 10)) return exp(x * x) * erfc(x);
+  double fraction = x;  // Laplace's continued fraction, where erfc would underflow
+  for (int term = 20; term > 0; --term) fraction = x + 0.5 * term / fraction;
+  return 1 / (sqrt(pi) * fraction);
 }
 
 // Newton's method on log erfc, which is concave, so it converges from any start.
 inline double inverse_erfc(double y) {
-    if (y > 1) return -inverse_erfc(2 - y);
-    if (!(y > 0)) return y == 0 ? __builtin_inf() : __builtin_nan("");
-    double x = sqrt(-log(y));
-    for (int step = 0; step < 8; ++step) {
-        const double scaled = scaled_erfc(x);
-        x += (log(scaled) - x * x - log(y)) * scaled * sqrt(pi) / 2;
-    }
-    return x;
+  if (y > 1) return -inverse_erfc(2 - y);
+  if (!(y > 0)) return y == 0 ? __builtin_inf() : __builtin_nan("");
+  double x = sqrt(-log(y));
+  for (int step = 0; step < 8; ++step) {
+    const double scaled = scaled_erfc(x);
+    x += (log(scaled) - x * x - log(y)) * scaled * sqrt(pi) / 2;
+  }
+  return x;
 }
 
 inline double inverse_erf(double y) {
-    if (!(fabs(y) < 0.5)) return copysign(inverse_erfc(1 - fabs(y)), y);
-    double x = y;
-    for (int step = 0; step < 6; ++step) x -= (erf(x) - y) * exp(x * x) * sqrt(pi) / 2;
-    return x;
+  if (!(fabs(y) < 0.5)) return copysign(inverse_erfc(1 - fabs(y)), y);
+  double x = y;
+  for (int step = 0; step < 6; ++step) x -= (erf(x) - y) * exp(x * x) * sqrt(pi) / 2;
+  return x;
 }
 
 // Conversions to an integer saturate on a GPU.
 template <class Integer>
 inline Integer saturate(double x) {
-    constexpr bool is_signed = Integer(-1) < 0;
-    constexpr Integer lowest = is_signed ? Integer(1) << (8 * sizeof(Integer) - 1) : 0;
-    constexpr Integer highest = ~lowest;
-    if (isnan(x)) return sizeof(Integer) == 8 ? Integer(1ull << 63) : 0;
-    return x <= lowest ? lowest : x >= highest ? highest : Integer(x);
+  constexpr bool is_signed = Integer(-1) < 0;
+  constexpr Integer lowest = is_signed ? Integer(1) << (8 * sizeof(Integer) - 1) : 0;
+  constexpr Integer highest = ~lowest;
+  if (isnan(x)) return sizeof(Integer) == 8 ? Integer(1ull << 63) : 0;
+  return x <= lowest ? lowest : x >= highest ? highest : Integer(x);
 }
 
 }  // namespace __ck
@@ -111,25 +111,27 @@ __CK_FORMULA(normcdf, erfc(-x / sqrt(2.0)) / 2)
 __CK_FORMULA(normcdfinv, -sqrt(2.0) * __ck::inverse_erfc(2 * x))
 
 // Results that go through a pointer are stored here, where the store is checked.
-#define __CK_OTHERS(T, suffix, builtin)                                                          \
-    inline T fma##suffix(T a, T b, T c) { return __builtin_fma##builtin(a, b, c); }              \
-    inline T ldexp##suffix(T x, int power) { return __builtin_ldexp##builtin(x, power); }        \
-    inline T scalbn##suffix(T x, int power) { return __builtin_ldexp##builtin(x, power); }       \
-    inline T rhypot##suffix(T x, T y) { return 1 / hypot(x, y); }                                \
-    inline T norm3d##suffix(T x, T y, T z) { return hypot(hypot(x, y), z); }                     \
-    inline T rnorm3d##suffix(T x, T y, T z) { return 1 / hypot(hypot(x, y), z); }                \
-    inline void sincos##suffix(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }    \
-    inline void sincospi##suffix(T x, T* sine, T* cosine) { *sine = sinpi(x), *cosine = cospi(x); } \
-    inline T modf##suffix(T x, T* whole) {                                                       \
-        *whole = trunc(x);                                                                       \
-        return copysign(isinf(x) ? T(0) : x - trunc(x), x);                                      \
-    }                                                                                            \
-    inline T frexp##suffix(T x, int* power) {                                                    \
-        int exponent;                                                                            \
-        const T fraction = __builtin_frexp##builtin(x, &exponent);                               \
-        *power = exponent;                                                                       \
-        return fraction;                                                                         \
-    }
+#define __CK_OTHERS(T, suffix, builtin)                                                     \
+  inline T fma##suffix(T a, T b, T c) { return __builtin_fma##builtin(a, b, c); }           \
+  inline T ldexp##suffix(T x, int power) { return __builtin_ldexp##builtin(x, power); }     \
+  inline T scalbn##suffix(T x, int power) { return __builtin_ldexp##builtin(x, power); }    \
+  inline T rhypot##suffix(T x, T y) { return 1 / hypot(x, y); }                             \
+  inline T norm3d##suffix(T x, T y, T z) { return hypot(hypot(x, y), z); }                  \
+  inline T rnorm3d##suffix(T x, T y, T z) { return 1 / hypot(hypot(x, y), z); }             \
+  inline void sincos##suffix(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); } \
+  inline void sincospi##suffix(T x, T* sine, T* cosine) {                                   \
+    *sine = sinpi(x), *cosine = cospi(x);                                                   \
+  }                                                                                         \
+  inline T modf##suffix(T x, T* whole) {                                                    \
+    *whole = trunc(x);                                                                      \
+    return copysign(isinf(x) ? T(0) : x - trunc(x), x);                                     \
+  }                                                                                         \
+  inline T frexp##suffix(T x, int* power) {                                                 \
+    int exponent;                                                                           \
+    const T fraction = __builtin_frexp##builtin(x, &exponent);                              \
+    *power = exponent;                                                                      \
+    return fraction;                                                                        \
+  }
 __CK_OTHERS(double, , )
 __CK_OTHERS(float, , f)
 __CK_OTHERS(float, f, f)
@@ -142,9 +144,9 @@ inline double nan(const char*) { return __builtin_nan(""); }
 inline float abs(float x) { return fabsf(x); }
 inline double abs(double x) { return fabs(x); }
 
-#define __CK_REAL_MIN_MAX(Result, A, B)                                \
-    inline Result min(A a, B b) { return fmin(Result(a), Result(b)); } \
-    inline Result max(A a, B b) { return fmax(Result(a), Result(b)); }
+#define __CK_REAL_MIN_MAX(Result, A, B)                              \
+  inline Result min(A a, B b) { return fmin(Result(a), Result(b)); } \
+  inline Result max(A a, B b) { return fmax(Result(a), Result(b)); }
 __CK_REAL_MIN_MAX(float, float, float)
 __CK_REAL_MIN_MAX(double, double, double)
 __CK_REAL_MIN_MAX(double, float, double)
@@ -168,7 +170,7 @@ inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
 
 #define __CK_REINTERPRET(name, To, From) \
-    inline To name(From x) { return __builtin_bit_cast(To, x); }
+  inline To name(From x) { return __builtin_bit_cast(To, x); }
 __CK_REINTERPRET(__float_as_int, int, float)
 __CK_REINTERPRET(__float_as_uint, unsigned, float)
 __CK_REINTERPRET(__int_as_float, float, int)
@@ -178,7 +180,7 @@ __CK_REINTERPRET(__longlong_as_double, double, long long)
 inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
 inline int __double2loint(double x) { return __double_as_longlong(x); }
 inline double __hiloint2double(int high, int low) {
-    return __longlong_as_double(__ck::Bits(high) << 32 | unsigned(low));
+  return __longlong_as_double(__ck::Bits(high) << 32 | unsigned(low));
 }
 
 namespace __ck {
@@ -190,50 +192,52 @@ extern "C" int __ck_set_rounding(int rounding);
 // Passing the values through volatile variables keeps the arithmetic between the two calls.
 template <Rounding rounding, class Operation, class... T>
 inline auto rounded(Operation operation, T... operands) {
-    if constexpr (rounding == rn) {
-        return operation(operands...);
-    } else {
-        __ck_set_rounding(rounding);
-        volatile auto result = [&](volatile T... held) { return operation(held...); }(operands...);
-        __ck_set_rounding(rn);
-        return result;
-    }
+  if constexpr (rounding == rn) {
+    return operation(operands...);
+  } else {
+    __ck_set_rounding(rounding);
+    volatile auto result = [&](volatile T... held) { return operation(held...); }(operands...);
+    __ck_set_rounding(rn);
+    return result;
+  }
 }
 
 }  // namespace __ck
 
-#define __CK_ROUNDED(Result, name, mode, parameters, formula, ...)                          \
-    inline Result name##_##mode parameters {                                                \
-        return __ck::rounded<__ck::mode>([] parameters { return Result(formula); }, __VA_ARGS__); \
-    }
+#define __CK_ROUNDED(Result, name, mode, parameters, formula, ...)                            \
+  inline Result name##_##mode parameters {                                                    \
+    return __ck::rounded<__ck::mode>([] parameters { return Result(formula); }, __VA_ARGS__); \
+  }
 #define __CK_NEAREST(Result, name, mode, parameters, formula, ...) \
-    inline Result name##_##mode parameters { return Result(formula); }
-#define __CK_ARITHMETIC(DEFINE, T, prefix, mode)                \
-    DEFINE(T, prefix##add, mode, (T a, T b), a + b, a, b)       \
-    DEFINE(T, prefix##sub, mode, (T a, T b), a - b, a, b)       \
-    DEFINE(T, prefix##mul, mode, (T a, T b), a * b, a, b)       \
-    DEFINE(T, prefix##div, mode, (T a, T b), a / b, a, b)       \
-    DEFINE(T, prefix##rcp, mode, (T a), 1 / a, a)               \
-    DEFINE(T, prefix##sqrt, mode, (T a), sqrt(a), a)
-#define __CK_TO_INTEGERS(T, prefix, mode, whole)                                                  \
-    inline int prefix##2int_##mode(T x) { return __ck::saturate<int>(whole(double(x))); }         \
-    inline unsigned prefix##2uint_##mode(T x) { return __ck::saturate<unsigned>(whole(double(x))); } \
-    inline long long prefix##2ll_##mode(T x) { return __ck::saturate<long long>(whole(double(x))); } \
-    inline __ck::Bits prefix##2ull_##mode(T x) { return __ck::saturate<__ck::Bits>(whole(double(x))); }
-#define __CK_ROUNDING_MODE(DEFINE, mode, whole)                                          \
-    __CK_ARITHMETIC(DEFINE, float, __f, mode)                                            \
-    __CK_ARITHMETIC(DEFINE, double, __d, mode)                                           \
-    __CK_TO_INTEGERS(float, __float, mode, whole)                                        \
-    __CK_TO_INTEGERS(double, __double, mode, whole)                                      \
-    DEFINE(float, __fmaf, mode, (float a, float b, float c), fma(a, b, c), a, b, c)      \
-    DEFINE(double, __fma, mode, (double a, double b, double c), fma(a, b, c), a, b, c)   \
-    DEFINE(float, __double2float, mode, (double a), a, a)                                \
-    DEFINE(float, __int2float, mode, (int a), a, a)                                      \
-    DEFINE(float, __uint2float, mode, (unsigned a), a, a)                                \
-    DEFINE(float, __ll2float, mode, (long long a), a, a)                                 \
-    DEFINE(float, __ull2float, mode, (__ck::Bits a), a, a)                               \
-    DEFINE(double, __ll2double, mode, (long long a), a, a)                               \
-    DEFINE(double, __ull2double, mode, (__ck::Bits a), a, a)
+  inline Result name##_##mode parameters { return Result(formula); }
+#define __CK_ARITHMETIC(DEFINE, T, prefix, mode)        \
+  DEFINE(T, prefix##add, mode, (T a, T b), a + b, a, b) \
+  DEFINE(T, prefix##sub, mode, (T a, T b), a - b, a, b) \
+  DEFINE(T, prefix##mul, mode, (T a, T b), a * b, a, b) \
+  DEFINE(T, prefix##div, mode, (T a, T b), a / b, a, b) \
+  DEFINE(T, prefix##rcp, mode, (T a), 1 / a, a)         \
+  DEFINE(T, prefix##sqrt, mode, (T a), sqrt(a), a)
+#define __CK_TO_INTEGER(Integer, name, T, whole) \
+  inline Integer name(T x) { return __ck::saturate<Integer>(whole(double(x))); }
+#define __CK_TO_INTEGERS(T, prefix, mode, whole)            \
+  __CK_TO_INTEGER(int, prefix##2int_##mode, T, whole)       \
+  __CK_TO_INTEGER(unsigned, prefix##2uint_##mode, T, whole) \
+  __CK_TO_INTEGER(long long, prefix##2ll_##mode, T, whole)  \
+  __CK_TO_INTEGER(__ck::Bits, prefix##2ull_##mode, T, whole)
+#define __CK_ROUNDING_MODE(DEFINE, mode, whole)                                      \
+  __CK_ARITHMETIC(DEFINE, float, __f, mode)                                          \
+  __CK_ARITHMETIC(DEFINE, double, __d, mode)                                         \
+  __CK_TO_INTEGERS(float, __float, mode, whole)                                      \
+  __CK_TO_INTEGERS(double, __double, mode, whole)                                    \
+  DEFINE(float, __fmaf, mode, (float a, float b, float c), fma(a, b, c), a, b, c)    \
+  DEFINE(double, __fma, mode, (double a, double b, double c), fma(a, b, c), a, b, c) \
+  DEFINE(float, __double2float, mode, (double a), a, a)                              \
+  DEFINE(float, __int2float, mode, (int a), a, a)                                    \
+  DEFINE(float, __uint2float, mode, (unsigned a), a, a)                              \
+  DEFINE(float, __ll2float, mode, (long long a), a, a)                               \
+  DEFINE(float, __ull2float, mode, (__ck::Bits a), a, a)                             \
+  DEFINE(double, __ll2double, mode, (long long a), a, a)                             \
+  DEFINE(double, __ull2double, mode, (__ck::Bits a), a, a)
 __CK_ROUNDING_MODE(__CK_NEAREST, rn, rint)
 __CK_ROUNDING_MODE(__CK_ROUNDED, rz, trunc)
 __CK_ROUNDING_MODE(__CK_ROUNDED, ru, ceil)

@@ -8,13 +8,13 @@
 #include "faults.h"
 
 struct Access {
-    uint64_t time : 54;
-    uint64_t thread : 10;
-    uintptr_t instruction;
+  uint64_t time : 54;
+  uint64_t thread : 10;
+  uintptr_t instruction;
 };
 
 struct History {
-    Access read, write;
+  Access read, write;
 };
 
 // Time moves on at each synchronisation and never restarts, so no history needs clearing.
@@ -25,8 +25,8 @@ static bool hand_synchronised;  // a fence was called: flags may order what barr
 static History histories[MAX_SHARED];
 
 static void note_block_barrier() {
-    block_synchronised = ++now;
-    hand_synchronised = false;
+  block_synchronised = ++now;
+  hand_synchronised = false;
 }
 
 static void note_warp_barrier(int warp) { warp_synchronised[warp] = ++now; }
@@ -34,34 +34,34 @@ static void note_warp_barrier(int warp) { warp_synchronised[warp] = ++now; }
 EXPORT void __ck_fence() { hand_synchronised = true; }
 
 static bool is_unordered(const Access& earlier, unsigned thread) {
-    if (earlier.time < block_synchronised || earlier.thread == thread) return false;
-    const unsigned warp = thread / WARP;
-    return earlier.thread / WARP != warp || earlier.time >= warp_synchronised[warp];
+  if (earlier.time < block_synchronised || earlier.thread == thread) return false;
+  const unsigned warp = thread / WARP;
+  return earlier.thread / WARP != warp || earlier.time >= warp_synchronised[warp];
 }
 
 [[noreturn]] static void report_race(const Access& earlier, uintptr_t address, bool writing) {
-    const bool same_warp = int(earlier.thread) / WARP == number_of(current) / WARP;
-    fault->other = {threads[earlier.thread].index, 1, {earlier.instruction}};
-    strcpy(fault->other_role, writing ? "read it" : "wrote it");
-    blame_address(address);
-    fail("race on shared memory: a %s is missing between another thread's %s and this %s",
-         same_warp ? "__syncwarp()" : "__syncthreads()", writing ? "read" : "write",
-         writing ? "write" : "read");
+  const bool same_warp = int(earlier.thread) / WARP == number_of(current) / WARP;
+  fault->other = {threads[earlier.thread].index, 1, {earlier.instruction}};
+  strcpy(fault->other_role, writing ? "read it" : "wrote it");
+  blame_address(address);
+  fail("race on shared memory: a %s is missing between another thread's %s and this %s",
+       same_warp ? "__syncwarp()" : "__syncthreads()", writing ? "read" : "write",
+       writing ? "write" : "read");
 }
 
 // `offset` counts through the shared regions, laid end to end.
 static void check_race(Size offset, uintptr_t address, Size size, bool writing, void* caller) {
-    if (hand_synchronised) return;
-    const unsigned thread = number_of(current);
-    const Access access{now, thread, uintptr_t(caller) - 1};
-    for (Size byte = 0; byte < size; ++byte) {
-        History& history = histories[offset + byte];
-        const Access& rival = writing ? history.read : history.write;
-        if (is_unordered(rival, thread)) report_race(rival, address + byte, writing);
-        if (writing) {
-            history.write = access;
-        } else if (!is_unordered(history.read, thread)) {
-            history.read = access;  // otherwise the earlier reader is the one worth remembering
-        }
+  if (hand_synchronised) return;
+  const unsigned thread = number_of(current);
+  const Access access{now, thread, uintptr_t(caller) - 1};
+  for (Size byte = 0; byte < size; ++byte) {
+    History& history = histories[offset + byte];
+    const Access& rival = writing ? history.read : history.write;
+    if (is_unordered(rival, thread)) report_race(rival, address + byte, writing);
+    if (writing) {
+      history.write = access;
+    } else if (!is_unordered(history.read, thread)) {
+      history.read = access;  // otherwise the earlier reader is the one worth remembering
     }
+  }
 }

@@ -21,54 +21,54 @@ constexpr int POISON = 0xff;           // NaN in every float type
 
 // Memory that the kernel may touch.
 struct Region {
-    uintptr_t start;
-    Size size;
-    bool holds(uintptr_t address, Size bytes) const {
-        return address - start <= size && bytes <= size - (address - start);
-    }
+  uintptr_t start;
+  Size size;
+  bool holds(uintptr_t address, Size bytes) const {
+    return address - start <= size && bytes <= size - (address - start);
+  }
 };
 
 struct Launch {
-    void (*entry)(void**);
-    void** arguments;
-    const Size* argument_sizes;
-    uint3 grid, block;
-    const Region* global;
-    Size global_count;
-    const Region* shared;  // the static variables, then the dynamic array
-    Size shared_count;
-    Region code;
+  void (*entry)(void**);
+  void** arguments;
+  const Size* argument_sizes;
+  uint3 grid, block;
+  const Region* global;
+  Size global_count;
+  const Region* shared;  // the static variables, then the dynamic array
+  Size shared_count;
+  Region code;
 };
 
 struct Trace {
-    uint3 thread;
-    unsigned depth;
-    uintptr_t frames[MAX_FRAMES];  // an address within each call, innermost first
+  uint3 thread;
+  unsigned depth;
+  uintptr_t frames[MAX_FRAMES];  // an address within each call, innermost first
 };
 
 struct Fault {
-    char message[512];
-    char other_role[256];  // what `other` was doing, if a second thread is involved
-    uint3 block;
-    int has_address;
-    uintptr_t address;
-    Trace culprit, other;
+  char message[512];
+  char other_role[256];  // what `other` was doing, if a second thread is involved
+  uint3 block;
+  int has_address;
+  uintptr_t address;
+  Trace culprit, other;
 };
 
 enum Outcome { finished, faulted, interrupted };
 enum class Status { ready, in_warp_operation, at_barrier, exited };
 
 struct Thread {
-    Context context;
-    char* stack;
-    uint3 index;
-    Status status;
-    void* frame;  // of the call that it waits in
-    Warp operation;
-    unsigned mask;
-    int operand;  // for a barrier, its line
-    int width;
-    Bits value, result;
+  Context context;
+  char* stack;
+  uint3 index;
+  Status status;
+  void* frame;  // of the call that it waits in
+  Warp operation;
+  unsigned mask;
+  int operand;  // for a barrier, its line
+  int width;
+  Bits value, result;
 };
 
 static Launch launch;
