@@ -75,7 +75,7 @@ template <class C> __device__ __forceinline__ C solve(C t, C slope) {
 // One row's gradients in one layer. The layer adds `h u_hat` to its input x and takes w.x + b, so
 //   grad x = g + by_dot w,   grad w = by_dot x,   grad b = by_dot,   grad u_hat = h g,
 // where g is the gradient of its output, and h is tanh(a), negated in the inverse.
-template <class C, bool INVERSE> struct LayerGradient {
+template <class C, bool Inverse> struct LayerGradient {
   C h, by_dot, by_slope;
 
   __device__ __forceinline__ LayerGradient(C a, C slope, C eps, C g_dot_u_hat, C grad_log_det) {
@@ -83,9 +83,9 @@ template <class C, bool INVERSE> struct LayerGradient {
     const C by_det = grad_log_det / (det + eps);
     const C by_a = dt * fma(C(2) * t * (C(1) - slope), by_det, g_dot_u_hat);
     // The inverse differentiates the equation in solve(): da/dt = 1/det, da/dslope = -tanh(a)/det.
-    h = INVERSE ? -t : t;
-    by_dot = INVERSE ? -by_a / det : by_a;
-    by_slope = INVERSE ? -dt * by_det - by_dot * t : dt * by_det;
+    h = Inverse ? -t : t;
+    by_dot = Inverse ? -by_a / det : by_a;
+    by_slope = Inverse ? -dt * by_det - by_dot * t : dt * by_det;
   }
 };
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import arrays
+from . import arrays, inspection
 from .arguments import bind, extents
 from .build import Build
 from .device import CPU
@@ -48,6 +48,11 @@ class Kernel:
         return self._build
 
     @property
+    def is_built(self) -> bool:
+        """Whether the source has been read and compiled."""
+        return self._build is not None
+
+    @property
     def program(self) -> Program:
         """The whole translation unit."""
         return self._build.program if self._build else self._assemble()
@@ -57,17 +62,38 @@ class Kernel:
         """The parameters, as the compiler sees them."""
         return self.build.signature
 
+    @property
+    def resources(self) -> inspection.Resources:
+        """Registers, spills, stack and static shared memory."""
+        return inspection.resources(self)
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of the kernel's source."""
+        return inspection.ptx(self)
+
+    @property
+    def sass(self) -> str:
+        """The kernel's machine code. This needs NVIDIA's ``nvdisasm``."""
+        return inspection.sass(self)
+
+    def occupancy(self, block: int, shared_mem: int = 0) -> float:
+        """Return the share of a multiprocessor's threads that such blocks can fill."""
+        return inspection.occupancy(self, block, shared_mem)
+
     def raw(self, device_index: int) -> Any:
         """Return the ``cupy.RawKernel`` on one GPU."""
         return self.build.raw(device_index)
 
     def __call__(self, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0) -> None:
         build = self.build
-        values, device, _ = bind(build.signature, args, arrays)
+        values, device, written = bind(build.signature, args, arrays)
         grid, block = check_grid(grid), check_block(block)
         if 0 in grid:
             return
-        if device == CPU:
+        if device == CPU or (device is None and not load_cupy().is_available()):
+            if not all(array.flags.writeable for array in written):
+                raise ValueError(f"{build.signature} may write to an array that is read-only")
             build.emulate(grid, block, values, shared_mem, extents(build.signature, args, arrays))
             return
         cuda = load_cupy().cuda
@@ -75,7 +101,7 @@ class Kernel:
             build.launch(gpu.id, cuda.get_current_stream().ptr, grid, block, values, shared_mem)
 
     def __repr__(self) -> str:
-        return f"<kernel {self.signature}>"
+        return inspection.describe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self.name, self.defines, self.options)

@@ -15,6 +15,10 @@ _CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 class CompileError(RuntimeError):
     """CUDA C did not compile. The message is the compiler's, with the real files and lines."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Have IPython show the compiler's message alone: Python's frames add nothing to it."""
+        return str(self).splitlines()
+
 
 class Compiled(NamedTuple):
     """Machine code, PTX, and the log with ptxas's count of registers and spills."""

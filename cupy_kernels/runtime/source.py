@@ -86,9 +86,9 @@ def assemble(
     source: Source, entry: str, defines: Mapping[str, Define], options: Sequence[str] = ()
 ) -> Program:
     """Read ``source`` and its headers, and put ``defines`` in front."""
-    inliner = _Inliner(options)
+    inliner = _Inliner(options, defines)
     inliner.add(source, conditional=False)
-    body = "\n".join([_define(*item) for item in defines.items()] + inliner.lines)
+    body = "\n".join(inliner.lines)
     # These take 0.1 s each, so only the kernels that name their types get them.
     code = without_comments(body) + entry
     headers = [
@@ -112,10 +112,11 @@ def _line_mark(number: int, name: str) -> str:
 class _Inliner:
     """Replaces each ``#include`` of a file that it can find by that file's text."""
 
-    def __init__(self, options: Sequence[str]) -> None:
+    def __init__(self, options: Sequence[str], defines: Mapping[str, Define]) -> None:
+        self.macros = {name.partition("(")[0]: _define(name, defines[name]) for name in defines}
         flags = (re.fullmatch(r"(?:-I|--include-path=)\s*(.+)", option) for option in options)
         self.user_folders = [Path(flag[1]) for flag in flags if flag]
-        self.lines: list[str] = []
+        self.lines = list(self.macros.values())
         self.files: dict[str, None] = {}
         self.open: list[str] = []
         self.done: set[str] = set()
@@ -133,7 +134,13 @@ class _Inliner:
             # Under an #if, only the preprocessor knows whether this copy counts.
             guard = f"CK_ONCE_{digest(source.name)}"
             self.lines += [f"#ifndef {guard}", f"#define {guard}"]
+        # A caller's define named N or T must not rewrite the general headers.
+        words = re.findall(r"\w+", code) if Path(source.name).parent == INCLUDE else ()
+        hidden = {name: self.macros.pop(name) for name in words if name in self.macros}
+        self.lines += [f"#undef {name}" for name in hidden]
         self._add_lines(source, text, code, conditional)
+        self.lines += hidden.values()
+        self.macros.update(hidden)
         if once:
             self.lines.append("#endif")
             if not conditional:
@@ -147,6 +154,8 @@ class _Inliner:
             directive = _DIRECTIVE.match(bare)
             word, rest = directive.groups() if directive else ("", "")
             depth += word.startswith("if") - (word == "endif")
+            if word == "undef":
+                self.macros.pop(rest.strip(), None)  # From here on, the macro is the source's own.
             header = self._find(rest, source) if word == "include" else None
             if header:
                 self.add(header, conditional or depth > 0)

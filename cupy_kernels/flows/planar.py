@@ -1,0 +1,161 @@
+"""The launch plans of ``planar.cu``."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.device import Device
+from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
+from ..runtime.kernel import Kernel, Plan
+from .row_tile import WARP, RowTile, choose_tile
+
+SOURCE = Path(__file__).with_suffix(".cu")
+
+# A row must fit in the registers of one block.
+MAX_DIM = 32768
+
+# Bytes of a tile per thread. Backward holds two tiles.
+_FORWARD_TILE_BYTES = 192
+_BACKWARD_TILE_BYTES = 160
+_FORWARD_BLOCK = 256
+_BACKWARD_BLOCK = 128
+# Beyond this, deriving the table in each block costs more than a launch, and costs occupancy.
+_SHARED_TABLE_BYTES = 64 * 1024
+# Enough to even out the blocks' ends, and few enough to spread the cost of the table.
+_FORWARD_BLOCKS_PER_MULTIPROCESSOR = 32
+_BACKWARD_THREADS_PER_MULTIPROCESSOR = 512
+_BACKWARD_SCRATCH_BYTES = 256 * 2**20
+
+
+class Stack(NamedTuple):
+    """What a plan depends on. The batch size is not among it."""
+
+    dim: int
+    layers: int
+    dtype: str
+    parameter_dtype: str
+    inverse: bool
+    device: Device
+
+
+class Pass(NamedTuple):
+    """One direction's launch. Sizes count elements of the compute type.
+
+    If ``prepare`` is a plan, it first fills ``table_size`` elements. Each block needs
+    ``workspace_size`` elements of scratch.
+    """
+
+    kernel: Kernel
+    block: int
+    shared_mem: int
+    rows_per_block: int
+    most_blocks: int
+    prepare: Plan | None
+    table_size: int
+    workspace_size: int = 0
+
+    def grid(self, rows: int) -> int:
+        """Return the number of blocks for a batch of ``rows``."""
+        return min(-(-rows // self.rows_per_block), self.most_blocks)
+
+
+@functools.cache
+def forward_pass(stack: Stack) -> Pass:
+    """Plan ``planar_forward``."""
+    tile = _tile(stack, _FORWARD_TILE_BYTES, sums_columns=False)
+    block = tile.team if tile.team > WARP else _FORWARD_BLOCK
+    table = _table_size(stack, tile)
+    in_shared = _table_in_shared(stack, table)
+    return Pass(
+        _kernel("planar_forward", stack, tile, block, in_shared),
+        block,
+        table * _word(stack) if in_shared else 0,
+        block // tile.team * tile.height,
+        stack.device.multiprocessors * _FORWARD_BLOCKS_PER_MULTIPROCESSOR,
+        None if in_shared else _per_layer("planar_prepare", stack, tile),
+        table,
+    )
+
+
+@functools.cache
+def backward_pass(stack: Stack) -> Pass:
+    """Plan ``planar_backward``, each block of which writes ``layers * (2 dim + 2)`` partials."""
+    tile = _tile(stack, _BACKWARD_TILE_BYTES, sums_columns=True)
+    block = tile.team if tile.team > WARP else _BACKWARD_BLOCK
+    table, word = _table_size(stack, tile), _word(stack)
+    work = stack.layers * (2 * tile.kept + 2 + 2 * tile.owned) * block
+    room = stack.device.shared_per_block - 4096  # The rest is for the tile's static arrays.
+    work_in_shared = work * word <= room // max(1, 256 // block)
+    table_in_shared = _table_in_shared(stack, table) and (table + work) * word <= room // 2
+    shared_mem = (table * table_in_shared + work * work_in_shared) * word
+
+    resident = min(_BACKWARD_THREADS_PER_MULTIPROCESSOR // block, room // max(shared_mem, 1))
+    scratch = (stack.layers * (2 * stack.dim + 2) + work * (not work_in_shared)) * word
+    most_blocks = min(stack.device.multiprocessors * resident, _BACKWARD_SCRATCH_BYTES // scratch)
+    return Pass(
+        _kernel("planar_backward", stack, tile, block, table_in_shared, work_in_shared),
+        block,
+        shared_mem,
+        block // tile.team * tile.height,
+        max(most_blocks, 1),
+        None if table_in_shared else _per_layer("planar_prepare", stack, tile),
+        table,
+        0 if work_in_shared else work,
+    )
+
+
+@functools.cache
+def finish_plan(stack: Stack) -> Plan:
+    """Plan ``planar_finish``."""
+    return _per_layer("planar_finish", stack, RowTile(stack.dim, 1, 1, 1))
+
+
+def _word(stack: Stack) -> int:
+    return ITEMSIZE[compute_dtype(stack.dtype)]
+
+
+def _tile(stack: Stack, tile_bytes: int, sums_columns: bool) -> RowTile:
+    if not 1 <= stack.dim <= MAX_DIM:
+        raise ValueError(f"a planar flow's dim must be from 1 to {MAX_DIM}, got {stack.dim}")
+    return choose_tile(stack.dim, ITEMSIZE[stack.dtype], tile_bytes // _word(stack), sums_columns)
+
+
+def _table_size(stack: Stack, tile: RowTile) -> int:
+    """Count the elements of ``ck::planar::Layer[layers]``."""
+    return stack.layers * (4 + 2 * -(-tile.items * tile.lanes // 4) * 4)
+
+
+def _table_in_shared(stack: Stack, table: int) -> bool:
+    return table * _word(stack) <= min(_SHARED_TABLE_BYTES, stack.device.shared_per_block - 4096)
+
+
+def _per_layer(name: str, stack: Stack, tile: RowTile) -> Plan:
+    kernel = _kernel(name, stack._replace(inverse=False), tile, WARP)
+    return Plan(kernel, stack.layers, min(-(-stack.dim // WARP) * WARP, 256))
+
+
+def _kernel(
+    name: str,
+    stack: Stack,
+    tile: RowTile,
+    block: int,
+    table_in_shared: bool = False,
+    work_in_shared: bool = False,
+) -> Kernel:
+    return _shared_kernel(
+        f"{name}<{C_TYPE[stack.dtype]}, {C_TYPE[stack.parameter_dtype]}>",
+        DIM=stack.dim,
+        PACK=tile.pack,
+        LANES=tile.lanes,
+        ROWS=tile.rows,
+        BLOCK=block,
+        INVERSE=stack.inverse,
+        TABLE_IN_SHARED=table_in_shared,
+        WORK_IN_SHARED=work_in_shared,
+    )
+
+
+@functools.cache
+def _shared_kernel(name: str, **defines: int) -> Kernel:
+    """Stacks that differ only in their depth mostly run the same kernel."""
+    return Kernel(SOURCE, name, defines)
