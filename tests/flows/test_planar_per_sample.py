@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import bridge
+from models.flows.planar import planar_flow
 from models.flows.planar_formula import planar_formula
-from models.flows.planar_per_sample import planar_per_sample as planar_flow
 from tests.support import assert_compiles, much_gpu_memory
 
 gpu = pytest.mark.gpu
