@@ -68,7 +68,7 @@ class Permutation(nn.Module):
 
 
 def refresh_tables(module: Any) -> None:
-    """Derive a module's tables anew, in place where they can be: a CUDA graph holds their address."""
+    """Derive the tables anew, in place where they can be: a CUDA graph holds their address."""
     before = dict(module.named_buffers(recurse=False))
     module._derive_tables()
     for name, new in list(module.named_buffers(recurse=False)):

@@ -1,0 +1,122 @@
+import copy
+
+import pyro
+import pytest
+import torch
+from torch import distributions
+
+import bridge
+from models import AffineCoupling, Flow, FlowTransform, PlanarFlow, SplineTransform
+from models.functional import rq_spline
+
+
+def normal(dim, device):
+    loc = torch.zeros(dim, device=device)
+    return pyro.distributions.Normal(loc, torch.ones_like(loc)).to_event(1)
+
+
+@pytest.fixture
+def layer(device):
+    return AffineCoupling([True, False, False], hidden=(8,)).to(device)
+
+
+@pytest.fixture
+def distribution(device, layer):
+    return distributions.TransformedDistribution(normal(3, device), FlowTransform(layer))
+
+
+def test_the_density_of_data_takes_one_launch(device, layer, distribution):
+    x = torch.randn(9, 3, device=device)
+    with bridge.trace() as launches:
+        found = distribution.log_prob(x)
+    assert len(launches) == 1
+    torch.testing.assert_close(found, Flow(3, [layer]).to(device).log_prob(x))
+
+
+def test_a_sample_and_its_density_take_one_launch(layer, distribution):
+    with bridge.trace() as launches:
+        x = distribution.rsample((9,))
+        found = distribution.log_prob(x)
+    assert len(launches) == 1
+    expected = distribution.log_prob(x.clone())
+    weights = list(layer.parameters())
+    grads = [torch.autograd.grad(p.sum(), weights, retain_graph=True) for p in (found, expected)]
+    torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
+
+
+@pytest.mark.parametrize("change", ["weights", "sample", "gradient mode"])
+def test_no_answer_is_stale(layer, distribution, change):
+    x = distribution.sample((9,))
+    with torch.no_grad():
+        if change == "weights":
+            layer.conditioner[2].bias += 1
+        elif change == "sample":
+            x += 1
+    with torch.set_grad_enabled(change == "gradient mode"):
+        found, expected = distribution.log_prob(x), distribution.log_prob(x.clone())
+    assert torch.equal(found, expected)
+    assert found.requires_grad == expected.requires_grad
+
+
+def test_the_same_data_can_be_trained_on_again(device, layer, distribution):
+    x = torch.randn(9, 3, device=device)
+    distribution.log_prob(x).sum().backward()
+    once = layer.conditioner[0].bias.grad.clone()
+    distribution.log_prob(x).sum().backward()
+    torch.testing.assert_close(layer.conditioner[0].bias.grad, 2 * once)
+
+
+def test_the_log_det_of_another_pair_is_computed(device, layer):
+    transform, (a, b) = FlowTransform(layer), torch.randn(2, 9, 3, device=device)
+    y = transform(a)
+    transform(b)
+    assert torch.equal(transform.log_abs_det_jacobian(a, y), layer(a)[1])
+
+
+def test_caching_can_be_turned_off_and_a_used_transform_copied(device, layer):
+    transform, z = FlowTransform(layer), torch.randn(9, 3, device=device)
+    assert transform.inv(transform(z)) is z
+    uncached = transform.with_cache(0)
+    y = uncached(z)
+    assert torch.equal(copy.deepcopy(uncached)(z), y)
+    assert uncached.inv(y) is not z
+
+
+def test_further_arguments_reach_the_module():
+    layer, z, context = AffineCoupling([0, 1], context=2), torch.randn(4, 2), torch.randn(4, 2)
+    assert torch.equal(FlowTransform(layer, context)(z), layer(z, context)[0])
+
+
+def test_the_spline_as_a_transform(device):
+    groups = [torch.randn(9, 5, size, device=device) for size in (8, 8, 7)]
+    base = distributions.Normal(torch.zeros((), device=device), 1.0)
+    distribution = distributions.TransformedDistribution(base, SplineTransform(*groups))
+    assert distribution.batch_shape == (9, 5)
+    x = torch.randn(9, 5, device=device)
+    with bridge.trace() as launches:
+        found = distribution.log_prob(x)
+    assert len(launches) == 1
+    z, log_det = rq_spline(x, *groups, inverse=True)
+    torch.testing.assert_close(found, base.log_prob(z) + log_det)
+
+
+def test_pyro_svi_fits_a_shifted_normal(device):
+    layers = [AffineCoupling(mask, hidden=()) for mask in ([0, 1], [1, 0])]
+    transform = FlowTransform(Flow(2, [PlanarFlow(2, 1), *layers])).to(device)
+    mean = torch.tensor([1.5, -1.0], device=device)
+
+    def model():
+        with pyro.plate("particles", 64):
+            pyro.sample("z", pyro.distributions.Normal(mean, 0.5).to_event(1))
+
+    def guide():
+        pyro.module("flow", transform)
+        posterior = pyro.distributions.TransformedDistribution(normal(2, device), [transform])
+        with pyro.plate("particles", 64):
+            pyro.sample("z", posterior)
+
+    with pyro.get_param_store().scope():
+        svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.05}), pyro.infer.Trace_ELBO())
+        divergences = [svi.step() / 64 for _ in range(120)]
+    assert divergences[0] > 2
+    assert abs(sum(divergences[-20:]) / 20) < 0.15
