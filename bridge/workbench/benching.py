@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
@@ -71,6 +72,8 @@ def bench(
     if sizes is None:
         if callable(bytes_moved):
             raise TypeError("bytes_moved is a number; it is a function only with sizes=")
+        if inputs and inspect.isroutine(inputs[0]):
+            raise TypeError("put the candidates in a list or a dict, ahead of their inputs")
         require_gpu("bridge.bench")
         return _bench_once(named, inputs, bytes_moved, cold, warmup, seconds)
 

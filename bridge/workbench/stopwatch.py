@@ -18,6 +18,8 @@ _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 50
 # Beside a call this long, the wait for its first launch is not worth another set of samples.
 _LONG_CALL_SECONDS = 10e-3
+# More than the host needs for one checked launch.
+_LAUNCH_SECONDS = 40e-6
 # An idle device synchronises in a few microseconds.
 _IDLE_SYNC_SECONDS = 20e-6
 # No card's clock is faster, so a spin counted at this rate lasts at least as long as asked.
@@ -89,6 +91,22 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
     return Timing(median * 1e6, spread, wall * 1e6, host * 1e6, device * 1e6, other_stream)
 
 
+def device_microseconds(
+    call: Callable[[], object], prepare: Callable[[], object] | None, cold: bool
+) -> float:
+    """The median GPU time of a single launch. `prepare` runs before each one, and is not timed."""
+
+    def sample(calls: int) -> float:
+        if prepare:
+            prepare()
+        return _device_seconds(call, calls, _LAUNCH_SECONDS, cold)
+
+    estimate = sample(1)
+    calls = 1 if prepare or cold else _clamp(_BATCH_SECONDS / 4 / estimate, 1, 20)
+    count = _clamp(3 * _BATCH_SECONDS / (calls * (estimate + _LAUNCH_SECONDS)), _FEWEST_SAMPLES, 15)
+    return statistics.median(sample(calls) for _ in range(count)) * 1e6
+
+
 @functools.cache
 def copy_bandwidth(device: int) -> float:
     """Bytes read plus bytes written per second by a large copy, measured once per process."""
@@ -99,7 +117,7 @@ def copy_bandwidth(device: int) -> float:
         source = torch.rand(min(1 << 27, free // 32), device="cuda", generator=generator)
         copy = functools.partial(torch.empty_like(source).copy_, source)
         copy()
-        seconds = statistics.median(_device_seconds(copy, 3, 20e-6) for _ in range(5))
+        seconds = statistics.median(_device_seconds(copy, 3, _LAUNCH_SECONDS) for _ in range(5))
     return 2 * source.nbytes / seconds
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
+from bridge import check, check_median, check_tensors
 from bridge.workbench import accuracy
-from bridge.workbench.checking import check, check_median, check_tensors
 
 
 @pytest.fixture
