@@ -10,11 +10,15 @@ from .flows.radial import RadialFlow
 from .flows.spline_libraries import fuse_splines
 from .flows.sylvester import SylvesterFlow
 from .flows.transform import FlowTransform, SplineTransform
+from .fusion.errors import FusionError
+from .fusion.explain import explain
+from .fusion.module import fuse
 
 __all__ = [
     "AffineCoupling",
     "Flow",
     "FlowTransform",
+    "FusionError",
     "Permutation",
     "PlanarFlow",
     "RadialFlow",
@@ -23,6 +27,8 @@ __all__ = [
     "SplineTransform",
     "SylvesterFlow",
     "convert_flow",
+    "explain",
     "functional",
+    "fuse",
     "fuse_splines",
 ]

@@ -1,0 +1,86 @@
+"""Say what a fused module runs in which kernel, and what stays in torch and why."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from cupy_kernels.reductions.ir import Output, dense_strides
+
+from .execute import Executor
+from .layout import channels_last, same_layout
+from .module import Fused
+from .placement import Step
+from .runner import Runner
+from .watch import Watch
+
+
+def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords: Any) -> str:
+    """The plan of ``fuse(module)`` for these inputs, one line for each step.
+
+    The module runs once, with no gradients, so its hooks fire. Its buffers, its attributes, the
+    inputs and the random generators are left as they were.
+
+    Args:
+        module: a module, fused or not.
+        source: also show the CUDA source of each generated kernel.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"explain takes a torch.nn.Module, not a {type(module).__name__}")
+    original = module._original if isinstance(module, Fused) else module
+    lines = [f"{type(original).__name__}:"]
+    runner = Runner(original, strict=False)
+    runner.observe = lambda step, values: lines.extend(_describe(step, values, source))
+    args, kwargs = pytree.tree_map_only(Tensor, _copy, (inputs, keywords))
+    devices = {
+        t.device
+        for t in (*pytree.tree_leaves((args, kwargs)), *module.parameters())
+        if isinstance(t, Tensor) and t.is_cuda
+    }
+    with torch.no_grad(), torch.random.fork_rng(devices), _state_kept(original):
+        runner(args, kwargs)
+    return "\n".join(lines)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+@contextmanager
+def _state_kept(module: nn.Module) -> Iterator[None]:
+    watch = Watch(module)
+    buffers = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
+    try:
+        yield
+    finally:
+        if not watch.unchanged():
+            watch.restore()
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+
+
+def _describe(step: Step, values: Sequence[Any], source: bool) -> list[str]:
+    if not isinstance(step.function, Executor):
+        return [f"  torch  {step.label}: {step.reason}"] if step.reason else []
+    results = ", ".join(map(_describe_output, step.function.chain.outputs))
+    kernels = step.function.describe(*values, source=source)
+    return [
+        f"  fused  {step.label} -> {results}",
+        *(textwrap.indent(kernel, " " * 11) for kernel in kernels),
+    ]
+
+
+def _describe_output(output: Output) -> str:
+    shape = output.node.shape
+    strides = output.strides or dense_strides(shape)
+    if same_layout(shape, strides, dense_strides(shape)):
+        layout = ""
+    elif len(shape) > 2 and same_layout(shape, strides, channels_last(shape)):
+        layout = " channels_last"
+    else:
+        layout = f" with strides {strides}"
+    return f"{output.dtype} {shape}{layout}"

@@ -1,0 +1,143 @@
+"""Run a torch.fx graph as fused chains between calls of torch."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .aliasing import resolve_writes
+from .calls import function_of, label_of
+from .capture import autocast_state
+from .errors import FusionError
+from .lowering import Numbers, Planner, Segment
+from .placement import Step
+from .signature import signature
+
+Observer = Callable[[Step, Sequence[Any]], None]
+
+_MAX_PLANS = 512
+
+
+def refuse(unfused: Sequence[str]) -> FusionError:
+    """The error of ``strict=True``."""
+    lines = "".join(f"\n  {line}" for line in unfused)
+    return FusionError(f"strict=True, but this stays in torch:{lines}")
+
+
+class Program:
+    """A graph with its plans, one for each set of shapes, layouts and dtypes that it has met.
+
+    Args:
+        graph: ``get_attr`` nodes hold their value in ``meta["value"]``, and ``call_module``
+            nodes their module in ``meta["module"]``. The output is a flat list.
+        protect_inputs: compute on a copy wherever the graph would write to an input.
+        numbers: shared by the graphs of one module, so that a number which changes is noticed.
+        call_module: runs a submodule that stays in torch.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        *,
+        strict: bool,
+        protect_inputs: bool,
+        numbers: Numbers,
+        call_module: Callable[..., Any] = nn.Module.__call__,
+    ) -> None:
+        resolve_writes(graph, protect_inputs)
+        inputs = [node for node in graph.nodes if node.op == "placeholder"]
+        attributes = [node for node in graph.nodes if node.op == "get_attr"]
+        work = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
+        self.nodes: list[fx.Node] = [*inputs, *attributes, *work]
+        self.attributes = [node.meta["value"] for node in attributes]
+        self.calls_modules = any(node.op == "call_module" for node in work)
+        self._first = len(inputs) + len(attributes)
+        self._index = {node: index for index, node in enumerate(self.nodes)}
+        self._strict, self._numbers, self._call_module = strict, numbers, call_module
+        # By first node, then by the registers that a plan looked at, then by what they held.
+        self._plans: dict[int, dict[tuple[int, ...], dict[Hashable, Segment]]] = {}
+        self._planning = threading.RLock()
+
+    def run(self, values: Sequence[Any], observe: Observer | None = None) -> Sequence[Any]:
+        """The graph's outputs. `values` are its inputs, followed by `attributes`."""
+        registers = dict(enumerate(values))
+        start, end = self._first, len(self.nodes)
+        while start < end:
+            segment = self._segment(start, registers)
+            for step in segment.steps:
+                function, reads, writes, _, _, frees = step
+                if observe:
+                    observe(step, [registers[read] for read in reads])
+                if type(writes) is int:
+                    registers[writes] = function(*[registers[read] for read in reads])
+                else:
+                    results = function(*[registers[read] for read in reads])
+                    registers.update(zip(writes, results, strict=True))  # type: ignore[arg-type]
+                    del results
+                for register in frees:
+                    del registers[register]
+            if self._strict and segment.unfused:
+                raise refuse(segment.unfused)
+            start = segment.stop + (segment.reason is not None)
+        return registers[end - 1]
+
+    def _segment(self, start: int, registers: dict[int, Any]) -> Segment:
+        settings = autocast_state(), torch._C._get_cudnn_enabled()
+        for inspected, plans in self._plans.get(start, {}).items():
+            key = (settings, *[signature(registers[register]) for register in inspected])
+            if (segment := plans.get(key)) is not None:
+                return segment
+        with self._planning, _disable_current_modes(), torch._C.DisableTorchFunction():
+            segment = self._complete(Planner(self.nodes, registers, self._numbers).plan(start))
+            if self._strict and segment.unfused and not segment.invalid:
+                raise refuse(segment.unfused)
+            # Other threads read these tables with no lock, so the outer one is replaced whole.
+            groups = {segment.inspected: {}, **self._plans.get(start, {})}  # type: ignore[dict-item]
+            plans = groups[segment.inspected]
+            if len(plans) >= _MAX_PLANS:
+                del plans[next(iter(plans))]
+            plans[(settings, *[signature(registers[read]) for read in segment.inspected])] = segment
+            self._plans[start] = groups
+        return segment
+
+    def _complete(self, segment: Segment) -> Segment:
+        """Add the node that ends the segment, and drop each tensor after its last use."""
+        steps, following = list(segment.steps), segment.stop
+        if segment.reason is not None:
+            node = self.nodes[segment.stop]
+            reads = tuple(self._index[operand] for operand in node.all_input_nodes)
+            steps.append(
+                Step(self._bind(node), reads, segment.stop, label_of(node), segment.reason)
+            )
+            following += 1
+        dropped = {len(self.nodes) - 1}
+        for position, step in reversed(list(enumerate(steps))):
+            writes = (step.writes,) if isinstance(step.writes, int) else step.writes
+            frees = {r for r in (*step.reads, *writes) if self._is_dead(r, following)} - dropped
+            steps[position] = step._replace(frees=tuple(frees))
+            dropped |= frees
+        return segment._replace(steps=steps)
+
+    def _is_dead(self, register: int, following: int) -> bool:
+        if 0 <= register < self._first:  # The caller holds these anyway.
+            return False
+        return register < 0 or all(self._index[u] < following for u in self.nodes[register].users)
+
+    def _bind(self, node: fx.Node) -> Callable[..., Any]:
+        """The node as a function of its operands' values."""
+        operands = node.all_input_nodes
+        if node.op == "output" and list(node.args[0]) == operands:  # type: ignore[arg-type]
+            return lambda *values: values
+
+        def call(*values: Any) -> Any:
+            found = dict(zip(operands, values, strict=True))
+            args, kwargs = map_arg((node.args, node.kwargs), found.__getitem__)
+            if node.op == "call_module":
+                return self._call_module(node.meta["module"], *args, **kwargs)
+            return args[0] if node.op == "output" else function_of(node)(*args, **kwargs)
+
+        return call

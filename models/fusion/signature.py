@@ -1,0 +1,39 @@
+"""What a trace or a plan may assume about a value, as a key."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree as pytree
+
+# torch.compile runs a plan on the last two. Other subclasses redefine operations.
+_PLAIN = frozenset({Tensor, nn.Parameter, FakeTensor, FunctionalTensor})
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout)
+_STRIDED = torch.strided
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is an ordinary dense tensor."""
+    return type(value) in _PLAIN and value.layout is _STRIDED and not value.is_nested
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` is a number or the like, or a tuple or list of them."""
+    if isinstance(value, (tuple, list)):
+        return all(map(is_constant, value))
+    return isinstance(value, _CONSTANTS)
+
+
+def signature(value: Any) -> Hashable:
+    """All that a plan knows of `value`."""
+    if type(value) in _PLAIN and value.layout is _STRIDED and not value.is_nested:
+        return value.shape, value.stride(), value.dtype, value.device
+    return repr(value) if is_constant(value) else None
+
+
+def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """The leaves of nested tuples, lists and dicts, and how they nest. A shape is one leaf."""
+    return pytree.tree_flatten(tree, is_leaf=lambda value: isinstance(value, torch.Size))

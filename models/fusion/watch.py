@@ -1,0 +1,278 @@
+"""Notice when the Python state that a traced ``forward`` may have read changes.
+
+A trace bakes in every number, flag and branch. So everything that the forward can reach is
+recorded: attributes, hooks, containers, class attributes, globals and closures. The check before
+each call compares identities in C loops, which costs about a microsecond per module.
+"""
+
+import dis
+import functools
+import operator
+import os
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import chain, pairwise
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from .intercept import GLOBAL_HOOK_TABLES, HOOK_TABLES, has_hooks
+
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "cupy", "bridge", "cupy_kernels"}
+_OUR_PACKAGE = __name__.rsplit(".", 2)[0] + "."
+_CLOCKS = {"time", "datetime", "secrets", "uuid"}
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_STATEFUL = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_IMPLICIT_METHODS = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__"}
+
+
+class _CodeFacts(NamedTuple):
+    names: frozenset[str]
+    globals: frozenset[str]
+    tests_identity: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_code(code: CodeType) -> _CodeFacts:
+    """What a function, with those nested in it, may look up; and whether it says ``x is y``."""
+    steps = list(dis.get_instructions(code))
+    inner = [_read_code(const) for const in code.co_consts if isinstance(const, CodeType)]
+    names = {*code.co_names, *(const for const in code.co_consts if isinstance(const, str))}
+    global_names = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+    tests_identity = any(
+        second.opname == "IS_OP" or ("LOAD_FAST" in first.opname and "_NONE" in second.opname)
+        for first, second in pairwise(steps)
+    )
+    return _CodeFacts(
+        frozenset(names.union(*(facts.names for facts in inner))),
+        frozenset(global_names.union(*(facts.globals for facts in inner))),
+        tests_identity or any(facts.tests_identity for facts in inner),
+    )
+
+
+def _is_library(module_name: str | None) -> bool:
+    name = module_name or ""
+    return name.partition(".")[0] in _LIBRARIES or name.startswith(_OUR_PACKAGE)
+
+
+def _cell_value(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+class Watch:
+    """A record of everything that ``module.forward`` can reach.
+
+    Attributes:
+        tensors: every tensor that was found, by id.
+        tests_identity: the code uses ``is``, which a stand-in for a value cannot answer.
+        obstacle: why the forward depends on something that cannot be watched, if it does.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.tests_identity = False
+        self.obstacle: str | None = None
+        self._containers: list[Any] = []
+        self._views: list[Collection[object]] = [table.values() for table in GLOBAL_HOOK_TABLES]
+        self._spaces: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._owners: list[object] = []
+        self._attributes: list[str] = []
+        self._cells: list[CellType] = []
+        self._probes: list[Callable[[], object]] = []
+        self._walk(module)
+        self._copies = [container.copy() for container in self._containers]
+        self._lengths = list(map(len, self._views))
+        self._objects = list(self._current())
+        self._readings = [probe() for probe in self._probes]
+
+    def unchanged(self) -> bool:
+        """Whether everything is as it was."""
+        return (
+            list(map(len, self._views)) == self._lengths
+            and all(map(operator.is_, self._current(), self._objects))
+            and (not self._probes or [probe() for probe in self._probes] == self._readings)
+        )
+
+    def restore(self) -> None:
+        """Undo the assignments of a trial run of the forward."""
+        for container, copy in zip(self._containers, self._copies, strict=True):
+            if isinstance(container, np.ndarray):
+                if container.tobytes() != copy.tobytes():
+                    container[...] = copy
+            elif isinstance(container, dict):
+                for key in container.keys() - copy.keys():
+                    del container[key]
+                container.update(copy)
+            else:
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(copy)
+        olds = iter(self._objects[sum(self._lengths) :])
+        for space, key, old in zip(self._spaces, self._keys, olds, strict=False):
+            if space.get(key) is not old:
+                space[key] = old
+        for owner, name, old in zip(self._owners, self._attributes, olds, strict=False):
+            if getattr(owner, name) is not old:
+                setattr(owner, name, old)
+        for cell, old in zip(self._cells, olds, strict=True):
+            if _cell_value(cell) is not old:
+                cell.cell_contents = old
+
+    def _current(self) -> Iterator[object]:
+        return chain(
+            chain.from_iterable(self._views),
+            map(dict.get, self._spaces, self._keys),
+            map(getattr, self._owners, self._attributes),
+            map(_cell_value, self._cells),
+        )
+
+    def _walk(self, root: nn.Module) -> None:
+        """Follow only the attributes that some reachable code names, until no name is new."""
+        self._names = set(_IMPLICIT_METHODS)
+        self._seen: dict[int, object] = {}
+        self._unnamed: dict[str, list[object]] = {}
+        self._queue: list[object] = [root]
+        while self._queue:
+            value = self._queue.pop()
+            if not isinstance(value, _ATOMS) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(value)
+        if self._names & {"environ", "getenv"}:
+            self._probes.append(os.environ.copy)
+        del self._names, self._seen, self._unnamed, self._queue
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[id(value)] = value
+        elif isinstance(value, nn.Module):
+            self._visit_module(value)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, MethodType):
+            self._queue += [value.__func__, value.__self__]
+        elif isinstance(value, functools.partial):
+            self._queue += [value.func, value.args, value.keywords]
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            self._queue.append(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, (type, ModuleType)):
+            self._visit_namespace(value)
+        elif isinstance(value, _STATEFUL) or hasattr(type(value), "cache_info"):
+            self.obstacle = f"it uses a {type(value).__name__}, which keeps state of its own"
+        elif isinstance(value, np.ndarray):
+            self._containers.append(value)
+            self._probes.append(value.tobytes)
+        else:
+            self._visit_object(value)
+
+    def _visit_module(self, module: nn.Module) -> None:
+        space = vars(module)
+        self._views += [space[name].values() for name in HOOK_TABLES if name in space]
+        if has_hooks(module):
+            # It runs in torch, and its hooks may rewrite its tensors on every call.
+            for name, value in space.items():
+                if isinstance(value, _ATOMS):
+                    self._spaces.append(space)
+                    self._keys.append(name)
+            return
+        self._add_container(space)
+        own = {name: space[name] for name in space.keys() - _MODULE_INTERNALS}
+        if _is_library(type(module).__module__):  # Its code is not read, so no name is known.
+            self._queue += own.values()
+        self._follow(own)
+        for name in _MODULE_TABLES:
+            if isinstance(table := space.get(name), dict):
+                self._add_container(table)
+                self._queue += table.values()
+        self._queue += type(module).__mro__
+
+    def _visit_function(self, function: FunctionType) -> None:
+        self._queue.append(getattr(function, "__wrapped__", None))
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        facts = _read_code(function.__code__)
+        self.tests_identity |= facts.tests_identity
+        if "type" in facts.globals and facts.names & {"Tensor", "tuple", "list", "int"}:
+            self.obstacle = f"{function.__qualname__} branches on type()"
+        for name in facts.names - self._names:
+            self._queue += self._unnamed.pop(name, ())
+        self._names |= facts.names
+        if "getattr" in facts.globals:
+            self._names.add("*")
+            self._queue += self._unnamed.pop("*", ())
+        for name in facts.globals:
+            if name in function.__globals__ or name not in vars(sys.modules["builtins"]):
+                self._spaces.append(function.__globals__)
+                self._keys.append(name)
+                self._queue.append(function.__globals__.get(name))
+        self._cells += function.__closure__ or ()
+        self._queue += map(_cell_value, function.__closure__ or ())
+        self._queue += [function.__defaults__, function.__kwdefaults__]
+
+    def _visit_namespace(self, owner: type | ModuleType) -> None:
+        home = owner.__module__ if isinstance(owner, type) else owner.__name__
+        if isinstance(owner, ModuleType) and home in _CLOCKS:
+            self.obstacle = f"it uses the {home} module"
+        elif not _is_library(home):
+            for name in vars(owner):
+                self._when_named(name, _Member(owner, name))
+
+    def _visit_object(self, value: Any) -> None:
+        if isinstance(value, _Member):
+            member = vars(value.owner)[value.name] if value.in_dict else getattr(*value[:2])
+            if not isinstance(member, classmethod):  # which is a new object at each look-up
+                self._owners.append(value.owner)
+                self._attributes.append(value.name)
+            self._queue.append(member)
+            return
+        if isinstance(value, (dict, list, set, deque)):
+            self._add_container(value)
+            if isinstance(value, dict):
+                self._views.append(value.keys())
+        if isinstance(value, (dict, list, set, deque, tuple, frozenset)):
+            self._queue += value.values() if isinstance(value, dict) else value
+        if _is_library(type(value).__module__) and "Namespace" not in type(value).__name__:
+            return
+        self._queue += type(value).__mro__
+        if isinstance(space := getattr(value, "__dict__", None), dict):
+            self._add_container(space)
+            self._follow(space)
+        for name in getattr(type(value), "__slots__", ()):
+            if hasattr(value, name):
+                self._queue.append(_Member(value, name, in_dict=False))
+
+    def _add_container(self, container: Any) -> None:
+        self._containers.append(container)
+        self._views.append(container.values() if isinstance(container, dict) else container)
+
+    def _follow(self, space: Mapping[str, object]) -> None:
+        """Descend into the attributes that are named, or that ``getattr`` or torch may read."""
+        for name, value in space.items():
+            if "*" in self._names or isinstance(value, (torch.Tensor, nn.Module, list)):
+                self._queue.append(value)
+            else:
+                self._when_named(name, value)
+                self._when_named("*", value)
+
+    def _when_named(self, name: str, value: object) -> None:
+        if name in self._names:
+            self._queue.append(value)
+        else:
+            self._unnamed.setdefault(name, []).append(value)
+
+
+class _Member(NamedTuple):
+    """An attribute of a class, of a Python module or in a slot."""
+
+    owner: object
+    name: str
+    in_dict: bool = True
