@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import assert_compiles, much_gpu_memory
 from torch import nn
 from torch.autograd import forward_ad
@@ -13,19 +12,8 @@ import bridge
 import models
 from cupy_kernels.flows import partials, planar
 from cupy_kernels.runtime.device import EMULATED
+from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
 from models.functional import planar_flow
-
-
-def textbook(z, w, u, b, eps=1e-8):
-    """The paper's formula, sharing no code and no rearrangement with ours."""
-    log_det = 0
-    for w_k, u_k, b_k in zip(w, u, b, strict=True):
-        s = (w_k * u_k).sum()
-        u_hat = u_k + (F.softplus(s, threshold=40) - 1 - s) * w_k / (w_k * w_k).sum()
-        h = torch.tanh((z * w_k).sum(-1) + b_k)
-        z = z + h[..., None] * u_hat
-        log_det = log_det + torch.log((1 + (1 - h * h) * (w_k * u_hat).sum()).abs() + eps)
-    return z, log_det
 
 
 def draw(batch, dim, layers, device, dtype=torch.float32):
@@ -73,28 +61,23 @@ MORE_SHAPES += [(4099, 3), (32, 256), (8192, 256), (32768, 2)]
 )
 def test_values_and_gradients(device, dim, layers):
     rows = max(9, min(2**23 if device == "cuda" else 2**15, 2**26 // layers**2) // (dim * layers))
-    bridge.check(planar_flow, textbook, *draw([rows + 3], dim, layers, device), grad=True)
+    bridge.check(planar_flow, plain_planar, *draw([rows + 3], dim, layers, device), grad=True)
 
 
 def test_more_rows_than_one_sweep_of_the_grid(device):
     inputs = draw([3_000_001 if device == "cuda" else 33_001], 2, 1, device)
     with bridge.trace() as launches:
-        bridge.check(planar_flow, textbook, *inputs, grad=True, repeatable=device == "cuda")
+        bridge.check(planar_flow, plain_planar, *inputs, grad=True, repeatable=device == "cuda")
     assert launches[0].grid[0] * launches[0].block[0] * 2 < len(inputs[0])
 
 
 def test_standard_normal_layers_over_many_seeds(device):
-    def case(seed):
-        flow = models.PlanarFlow(32, 8).to(device)
-        z = torch.randn(256, 32, device=device)
-        return planar_flow, textbook, z, flow.w.detach(), flow.u.detach(), flow.b.detach()
-
-    bridge.check_median(case, seeds=16, grad=True)
+    check_planar(32, 8, 256, device, grad=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_dtypes(path, dtype):
-    bridge.check(planar_flow, textbook, *draw([67], 32, 8, path, dtype), grad=True)
+    bridge.check(planar_flow, plain_planar, *draw([67], 32, 8, path, dtype), grad=True)
 
 
 def test_half_precision_data_with_float32_parameters_computes_in_float32(device):
@@ -102,7 +85,7 @@ def test_half_precision_data_with_float32_parameters_computes_in_float32(device)
     z = z.bfloat16()
     results = planar_flow(z, *parameters)
     assert [result.dtype for result in results] == [torch.bfloat16] * 2
-    for ours, exact in zip(results, textbook(z.float(), *parameters), strict=True):
+    for ours, exact in zip(results, plain_planar(z.float(), *parameters), strict=True):
         torch.testing.assert_close(ours.float(), exact, rtol=2**-8, atol=1e-5)
 
 
@@ -120,7 +103,7 @@ LAYOUTS = {
 def test_layouts(device, layout):
     _, w, u, b = draw([1], 32, 8, device)
     z = LAYOUTS[layout](lambda *shape: torch.randn(shape, device=device))
-    bridge.check(planar_flow, textbook, z, w.T.contiguous().T, u, b, grad=True)
+    bridge.check(planar_flow, plain_planar, z, w.T.contiguous().T, u, b, grad=True)
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -131,7 +114,7 @@ def test_summed_and_unused_results_and_frozen_inputs(device, used, wanted):
         return torch.autograd.grad(function(*tensors)[used].sum(), leaves)
 
     inputs = draw([70], 32, 8, device, torch.float64)
-    torch.testing.assert_close(gradients(planar_flow, inputs), gradients(textbook, inputs))
+    torch.testing.assert_close(gradients(planar_flow, inputs), gradients(plain_planar, inputs))
 
 
 @pytest.mark.parametrize("batch", [(0,), (3, 0), (3, 5)])
@@ -193,13 +176,13 @@ def test_saturated_tanh_has_zero_gradient(path):
 def test_nan_and_infinity_stay_in_their_rows(device):
     z, *parameters = draw([40], 7, 2, device)
     z[3, 2], z[17, 0] = math.nan, math.inf
-    bridge.check(planar_flow, textbook, z, *parameters)
+    bridge.check(planar_flow, plain_planar, z, *parameters)
 
 
 @pytest.mark.parametrize("dim, layers", [(2, 8), (32, 8), (1024, 9)])
 def test_inverse_round_trip(path, dim, layers):
     z, *parameters = draw([19], dim, layers, path, torch.float64)
-    y, log_det = textbook(z, *parameters)
+    y, log_det = plain_planar(z, *parameters)
     back = planar_flow(y, *parameters, inverse=True)
     torch.testing.assert_close(back, (z, -log_det), rtol=1e-9, atol=1e-9)
 
@@ -210,7 +193,7 @@ def test_inverse_leaves_no_residual_at_any_slope(path, s):
     t = torch.cat([torch.logspace(-12, 6, 300), -torch.logspace(-3, 3, 50), torch.zeros(1)])
     y = torch.stack([t, torch.ones_like(t)], -1).to(path)
     z, log_det = planar_flow(y, *layer, inverse=True)
-    again = textbook(z.double(), *(tensor.double() for tensor in layer))[0]
+    again = plain_planar(z.double(), *(tensor.double() for tensor in layer))[0]
     # z = y - h u_hat is rounded at the size of the larger term, and the layer magnifies that.
     rounding = 2**-23 * (y.abs() + z.abs())[:, :1] * (4 * max(1, abs(s)))
     assert ((again - y).abs() <= rounding).all()
@@ -237,12 +220,12 @@ def test_second_derivatives_when_inputs_depend_on_each_other(device):
 
     z, w, _, b = draw([5], 2, 2, device, torch.float64)
     w.requires_grad_()
-    torch.testing.assert_close(penalty(planar_flow, z, w, b), penalty(textbook, z, w, b))
+    torch.testing.assert_close(penalty(planar_flow, z, w, b), penalty(plain_planar, z, w, b))
 
 
 def test_transforms_that_cannot_see_a_launch_get_the_formula(device):
     z, *parameters = draw([5], 2, 2, device, torch.float64)
-    expected = torch.func.jacrev(textbook)(z, *parameters)
+    expected = torch.func.jacrev(plain_planar)(z, *parameters)
     torch.testing.assert_close(torch.func.jacrev(planar_flow)(z, *parameters), expected)
     with forward_ad.dual_level():
         y = planar_flow(forward_ad.make_dual(z, torch.ones_like(z)), *parameters)[0]
@@ -280,19 +263,10 @@ def test_a_write_behind_torchs_back_takes_effect(device):
     )
 
 
-class PerLayer(nn.Module):
-    """A planar stack that stores each layer's parameters on their own."""
-
-    def __init__(self, dim, layers):
-        super().__init__()
-        self.w, self.u = (nn.ParameterList(torch.randn(dim) for _ in range(layers)) for _ in "wu")
-        self.b = nn.ParameterList(torch.zeros(1) for _ in range(layers))
-
-
 @pytest.mark.parametrize("dim", [3, 32, 40])
 def test_same_seed_and_same_checkpoint_as_per_layer_parameters(dim):
     torch.manual_seed(5)
-    theirs = nn.Sequential(PerLayer(dim, 12))
+    theirs = nn.Sequential(PlainPlanarFlow(dim, 12))
     torch.manual_seed(5)
     seeded, loaded = models.PlanarFlow(dim, 12), nn.Sequential(models.PlanarFlow(dim, 12))
     checkpoint = theirs.state_dict()
@@ -307,7 +281,7 @@ def test_same_seed_and_same_checkpoint_as_per_layer_parameters(dim):
 @pytest.mark.parametrize("dim, layers", [(4, 2), (4, 4), (5, 3)])
 def test_a_checkpoint_of_another_shape_is_refused(dim, layers):
     with pytest.raises(RuntimeError, match="size mismatch for w"):
-        models.PlanarFlow(4, 3).load_state_dict(PerLayer(dim, layers).state_dict())
+        models.PlanarFlow(4, 3).load_state_dict(PlainPlanarFlow(dim, layers).state_dict())
 
 
 def test_copies_and_pickles(device):

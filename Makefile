@@ -1,0 +1,38 @@
+# Each target sets up .venv first. With PYTHON=... it uses that environment, and installs nothing.
+VENV := .venv
+ifeq ($(origin PYTHON),command line)
+SETUP :=
+else
+PYTHON := $(VENV)/bin/python
+SETUP := $(VENV)/.ready
+endif
+
+# cu13 for a CUDA 13 build of torch; cu12 for CUDA 12, and for its NVRTC when torch has no CUDA.
+EXTRA = $$($(PYTHON) -c "import torch; print('cu' + (torch.version.cuda or '12').split('.')[0])")
+
+.PHONY: demo test bench lint setup
+
+demo: $(SETUP)
+	$(PYTHON) -m examples.demo
+
+# ARGS go to pytest. The tests run in parallel where pytest-xdist is installed.
+test: $(SETUP)
+	$(PYTHON) -m pytest $$($(PYTHON) -c "import xdist; print('-n auto --maxprocesses 14 --dist worksteal')" 2>/dev/null) $(ARGS)
+
+# make bench ARGS="planar --model path/to/model.py"; see ARGS=--help.
+bench: $(SETUP)
+	$(PYTHON) -m benchmarks $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+setup: $(SETUP)
+
+# CuPy 14.3 for CUDA 12 and a CUDA 13 torch need different cuda-bindings, so torch goes in first.
+$(VENV)/.ready: pyproject.toml requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
+	extra=$(EXTRA) && $(PYTHON) -m pip install --quiet -r requirements-dev.txt -e ".[$$extra]"
+	touch $@

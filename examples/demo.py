@@ -1,0 +1,48 @@
+"""Run the kernels, check them against float64, and on a GPU time them: ``make demo``."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+import bridge
+import models
+from examples.plain_planar import PlainPlanarFlow, check_planar
+
+
+def planar(device: str) -> None:
+    """A stack of planar flows, forward and backward."""
+    print("\nPlanarFlow(dim=32, num_flows=8) on 1024 rows")
+    plain, flow = PlainPlanarFlow(32, 8).to(device), models.PlanarFlow(32, 8).to(device)
+    flow.load_state_dict(plain.state_dict())
+    z = torch.randn(1024, 32, device=device)
+
+    def train(module: nn.Module) -> tuple[Tensor, ...]:
+        y, log_det = module(z)
+        return torch.autograd.grad(y.square().mean() - log_det.mean(), list(module.parameters()))
+
+    with bridge.trace() as launches:
+        train(flow)
+    print("launches:", ", ".join(launch.name.partition("<")[0] for launch in launches))
+    print(check_planar(32, 8, len(z), device, grad=True))
+    if device == "cuda":
+        with torch.no_grad():
+            print("forward:", bridge.bench({"ours": flow, "eager torch": plain}, z))
+        steps = {"ours": lambda: train(flow), "eager torch": lambda: train(plain)}
+        print("with a loss and backward:", bridge.bench(steps))
+
+
+def main() -> None:
+    """Run on the GPU if there is one, and else in the emulator."""
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        print(f"Running on {torch.cuda.get_device_name()}.")
+    else:
+        print("No GPU: the same CUDA source runs in the CPU emulator, and nothing is timed.")
+    with nullcontext() if device == "cuda" else bridge.emulate():
+        planar(device)
+
+
+if __name__ == "__main__":
+    main()
