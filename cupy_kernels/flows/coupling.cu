@@ -121,14 +121,15 @@ __global__ void __launch_bounds__(THREADS)
   rows.write_sums<THREADS>(sum, scratch, earlier, log_det, partials);
 }
 
-// grad_x and grad_parameters are contiguous, or null where they are not wanted.
+// The three gradients that it writes are contiguous, or null where they are not wanted.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS)
     coupling_backward(Values x, Parameters parameters, const int* order, const bool* frozen,
                       const int* destination, const int* feed_slot, Values grad_y,
                       ck::View<const VALUE_T, 1> grad_log_det, Values grad_feed,
                       VALUE_T* __restrict__ grad_x, PARAMETER_T* __restrict__ grad_parameters,
-                      CouplingShape shape, ck::Rows rows, Map::Settings settings) {
+                      VALUE_T* __restrict__ grad_earlier, CouplingShape shape, ck::Rows rows,
+                      Map::Settings settings) {
   constexpr int N = Map::PARAMETERS;
   __shared__ Tile tiles[THREADS / ck::WARP];
   Tile& tile = tiles[threadIdx.x / ck::WARP];
@@ -150,6 +151,9 @@ __global__ void __launch_bounds__(THREADS)
       for (int i = 0; i < N; ++i) tile.row()[i] = 0;
     }
     if (grad_x) grad_x[place.input] = VALUE_T(grad_input);
+    if (grad_earlier && elements.mine == place.row * rows.length) {
+      grad_earlier[place.row] = VALUE_T(grad.log_det);
+    }
   }
   __syncwarp();
 

@@ -141,17 +141,14 @@ def _backward(
     operands, options = _unflatten(tensors, numbers)
     x, parameters = operands.x, operands.parameters
     launches = _plan(operands, options)
-    found: list[Tensor | None] = [None] * len(tensors)
-    found[0] = x.new_empty(x.shape) if needs[0] else None
-    found[1] = parameters.new_empty(parameters.shape) if needs[1] else None
-    if operands.earlier is not None and needs[3]:
-        found[3] = grads[1].contiguous()
+    found = [t.new_empty(t.shape) if need else None for t, need in zip(tensors, needs, strict=True)]
+    grad_earlier = None if operands.earlier is None else found[3]
     grad_feed = grads[2] if options.fed else grads[0]  # Not read if nothing is fed.
     run(
         launches.backward,
         *(strided(x), strided(parameters), operands.order, *operands[4:]),
         *(strided(grads[0]), strided(grads[1].reshape(-1)), strided(grad_feed)),
-        *(found[0], found[1], *launches.structs),
+        *(found[0], found[1], grad_earlier, *launches.structs),
     )
     return found
 

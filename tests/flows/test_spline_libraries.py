@@ -40,7 +40,11 @@ ZUKO_FLOWS = {
     "circular": lambda: zuko.flows.NCSF(3, 2, bins=4, transforms=2),
     "one feature": lambda: zuko.flows.NSF(1, 2, bins=4, transforms=2),
     "coupling": lambda: zuko.flows.NICE(
-        3, 2, univariate=zuko.transforms.MonotonicRQSTransform, shapes=[(4,), (4,), (3,)]
+        3,
+        2,
+        univariate=zuko.transforms.MonotonicRQSTransform,
+        shapes=[(4,), (4,), (3,)],
+        hidden_features=(8,),
     ),
 }
 
