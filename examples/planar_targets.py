@@ -176,7 +176,7 @@ def main() -> None:
             peak = 1.2 * densities[f"Target {name}"].max().exp().item()
             for panel, (title, log_density) in zip(row, densities.items(), strict=True):
                 panel.imshow(
-                    log_density.exp().cpu(), origin="lower", cmap="magma", vmin=0, vmax=peak
+                    log_density.exp().cpu().numpy(), origin="lower", cmap="magma", vmin=0, vmax=peak
                 )
                 panel.set_title(title, fontsize=10)
     figure.savefig(options.output, dpi=100)

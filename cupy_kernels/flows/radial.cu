@@ -5,7 +5,7 @@
 //   CHUNK    layers that backward can hold in registers at once
 //
 // Undoing a contracting layer would magnify rounding errors, so backward recomputes each chunk from
-// its input. Forward leaves those inputs, after the first, in `checkpoints`: (CHUNKS - 1, rows, DIM).
+// its input. Forward saves those after the first in `checkpoints`: (CHUNKS - 1, rows, DIM).
 #include "radial_layer.cuh"
 #include "row_group.cuh"
 
@@ -129,8 +129,8 @@ __device__ __forceinline__ LayerGradient sum_over_groups(LayerGradient total) {
   return total;
 }
 
-// Shared weights get one partial sum per warp, or per block where a block shares a sample. Each is a
-// row of grad_center that holds all three gradients, and the other two pointers are null.
+// Shared weights get one partial sum per warp, or per block where a block shares a sample. Each is
+// a row of grad_center that holds all three gradients, and the other two pointers are null.
 // grad_z also carries the gradient from one chunk to the next, each thread reading what it wrote.
 extern "C" __global__ void __launch_bounds__(BLOCK)
 radial_backward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Numbers beta,
@@ -153,6 +153,14 @@ radial_backward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Num
       Row grad = {};
       if (real) grad = Row::load((chunk == CHUNKS - 1 ? grad_y : grad_z) + row * DIM);
       const Real grad_sum = real ? Real(grad_log_det[row]) : Real(0);
+      // The registers leave room for few warps, too few to hide a wait for device memory.
+      const i64 next = row + i64(gridDim.x) * GROUPS;
+      if (!PER_SAMPLE && next < rows) {
+        if (chunk == 0) Row::prefetch(z + next * DIM);
+        else Row::prefetch(checkpoints + ((chunk - 1) * rows + next) * DIM);
+        Row::prefetch((chunk == CHUNKS - 1 ? grad_y : grad_z) + next * DIM);
+        prefetch(grad_log_det + next);
+      }
 
       Row offset[CHUNK];
       Step step[CHUNK];

@@ -49,7 +49,8 @@ template <class T, bool INVERTED> struct RadialStep {
   }
 
   // The chain rule from the gradients of pull() and log_det().
-  __device__ __forceinline__ RadialGradient<T> backward(T grad_pull, T grad_log_det, int dim) const {
+  __device__ __forceinline__ RadialGradient<T> backward(T grad_pull, T grad_log_det,
+                                                        int dim) const {
     const T q = fast_reciprocal(alpha + r), p = fast_reciprocal(r + gamma);
     const T excess = (gamma - alpha) * q, s = (r + gamma) * q;
     const T over_t = fast_reciprocal(along(q));

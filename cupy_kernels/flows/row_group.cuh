@@ -27,11 +27,20 @@ __device__ __forceinline__ Real group_sum(Real value) {
   else return ck::block_sum(value);
 }
 
+// Start bringing an address into the cache.
+__device__ __forceinline__ void prefetch(const void* address) {
+#ifndef CK_EMULATOR
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 // This thread's share of a vector. Items past DIM are zero, so they drop out of dot products.
 struct Row {
   Real item[ITEMS];
 
-  __device__ __forceinline__ static int start_of(int pack) { return (pack * LANES + lane()) * PACK; }
+  __device__ __forceinline__ static int start_of(int pack) {
+    return (pack * LANES + lane()) * PACK;
+  }
 
   __device__ __forceinline__ static bool holds(int pack) {
     return (pack + 1) * LANES * PACK <= DIM || start_of(pack) < DIM;
@@ -44,6 +53,13 @@ struct Row {
       if (holds(pack)) ck::load<PACK>(from + start_of(pack), row.item + pack * PACK);
     }
     return row;
+  }
+
+  template <class T> __device__ __forceinline__ static void prefetch(const T* from) {
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack) {
+      if (holds(pack)) ::prefetch(from + start_of(pack));
+    }
   }
 
   // A smaller ACCESS asks less of the address's alignment.
@@ -106,8 +122,12 @@ __device__ __forceinline__ Layers layers_of(const ck::View<const Weight, RANK>& 
   return {weights.data + outer * weights.stride[0] + inner * weights.stride[1], weights.stride[2]};
 }
 
-__device__ __forceinline__ Layers vectors_of(const Vectors& v, i64 row) { return layers_of(v, row); }
-__device__ __forceinline__ Layers numbers_of(const Numbers& n, i64 row) { return layers_of(n, row); }
+__device__ __forceinline__ Layers vectors_of(const Vectors& vectors, i64 row) {
+  return layers_of(vectors, row);
+}
+__device__ __forceinline__ Layers numbers_of(const Numbers& numbers, i64 row) {
+  return layers_of(numbers, row);
+}
 #else
 using Vectors = const Weight*;
 using Numbers = const Weight*;

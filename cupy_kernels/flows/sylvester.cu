@@ -187,8 +187,12 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
 
   for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
     const int count = rows_from(first, rows);
+    const bool fresh = first < i64(gridDim.x) * TILE_ROWS;
+    const auto input_of = [&](int step) {
+      return Patch::load(saved + (layer_at(step) * rows + first) * DIM, count);
+    };
     Patch grad = Patch::load(grad_y + first * DIM, count);
-    Patch x = Patch::load(saved + (layer_at(0) * rows + first) * DIM, count);
+    Patch x = input_of(0);
     Real grad_sum[ROWS_EACH];
 #pragma unroll
     for (int i = 0; i < ROWS_EACH; ++i) {
@@ -242,7 +246,7 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
         ck::store<4>(sums + PADDED, grad_slope + j);
       }
       // The next layer's input arrives while this layer's products run.
-      if (step + 1 < layers) x = Patch::load(saved + (layer_at(step + 1) * rows + first) * DIM, count);
+      if (step + 1 < layers) x = input_of(step + 1);
       __syncthreads();
 
       grad.add(Real(1), product(room.grad_unit, w));
@@ -252,7 +256,7 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
         negative.put(room.grad_output);
         __syncthreads();
       }
-      add_weight_gradients(room, first < i64(gridDim.x) * TILE_ROWS, totals + layer_at(step), layers);
+      add_weight_gradients(room, fresh, totals + layer_at(step), layers);
       __syncthreads();
     }
     grad.store(grad_z + first * DIM, count);

@@ -139,7 +139,7 @@ sylvester_unfold(const Weight* r1, const Weight* r2, const Weight* v, const Real
   __syncthreads();
   for (int cell = threadIdx.x; cell < NORMALS; cell += BLOCK) {
     Real sum = 0;
-    for (int other = 0; other < min(GROUPS, 2 * DIM); ++other) sum += scratch[other * NORMALS + cell];
+    for (int i = 0; i < min(GROUPS, 2 * DIM); ++i) sum += scratch[i * NORMALS + cell];
     grad_v[i64(layer) * NORMALS + cell] = Weight(sum);
   }
 }

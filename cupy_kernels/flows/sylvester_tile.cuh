@@ -147,6 +147,8 @@ __device__ __forceinline__ void add_outer_product(const Tile& left, const Tile& 
 #pragma unroll
     for (int j = 0; j < OUTER_COLUMNS; ++j) sum[i][j] += before[i][j];
 #pragma unroll
-    for (int j = 0; j < OUTER_COLUMNS; j += 4) ck::store<4>(total[unit + i] + column_at(j), sum[i] + j);
+    for (int j = 0; j < OUTER_COLUMNS; j += 4) {
+      ck::store<4>(total[unit + i] + column_at(j), sum[i] + j);
+    }
   }
 }
