@@ -111,7 +111,7 @@ def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
         _check(stack, tensors)
         times = bridge.bench(steps, warmup=1)
         with torch.no_grad():
-            directions = {
+            directions: dict[str, Function] = {
                 "forward": stack.ours,
                 "inverse": functools.partial(stack.ours, inverse=True),
             }

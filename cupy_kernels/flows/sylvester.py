@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
 from ..runtime.kernel import Kernel, Plan
+from ..runtime.source import Define
 from .row_group import WARP, RowLayout
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -92,7 +93,7 @@ def _tile_plan(stack: Sylvester, backward: bool, device: Device) -> tuple[Kernel
 
 @functools.cache
 def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, staged: bool) -> Kernel:
-    defines = {
+    defines: dict[str, Define] = {
         "STORAGE": C_TYPE[stack.dtype],
         "DIM": stack.dim,
         "PADDED": tiling.padded,

@@ -1,6 +1,7 @@
 """Stacks of triangular and Householder Sylvester flows (van den Berg and others, 2018)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +87,11 @@ def _check_shapes(z: Tensor, r1: Tensor, r2: Tensor, b: Tensor, v: Tensor | None
         check_count("the number of reflections", v.shape[1])
 
 
+def _formula(*arguments: Any) -> tuple[Tensor, Tensor]:
+    z, r1, r2, b, *v, inverse = arguments
+    return sylvester_formula(z, r1, r2, b, v[0] if v else None, inverse)
+
+
 def _empty_folded(b: Tensor) -> Tensor:
     layers, dim = b.shape
     return b.new_empty((layers, plans.folded_size(dim)), dtype=compute_type(b.dtype))
@@ -154,7 +160,7 @@ def _backward(
 
 _OP = FusedOp(
     "sylvester",
-    formula=lambda *arguments: sylvester_formula(*arguments[:-1], inverse=arguments[-1]),
+    formula=_formula,
     allocate=_allocate,
     forward=_forward,
     backward=_backward,
