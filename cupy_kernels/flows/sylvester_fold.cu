@@ -72,9 +72,10 @@ sylvester_fold(const Weight* r1, const Weight* r2, const Weight* b, const Weight
     const Real p = real ? Real(2) * Real(r1[unit * (DIM + 1)]) : Real(0);
     const Real q = real ? Real(2) * Real(r2[unit * (DIM + 1)]) : Real(0);
     folded.bias[unit] = real ? Real(b[i64(layer) * DIM + unit]) : Real(0);
-    // 1 + tanh(p / 2) tanh(q / 2) as a sum of positive terms.
-    folded.slope[unit] =
-        Real(2) * (ck::sigmoid(p) * ck::sigmoid(q) + ck::sigmoid(-p) * ck::sigmoid(-q));
+    // Where 1 + gain would cancel, it is taken as a sum of positive terms.
+    const Real gain = entry(r1, unit, unit) * entry(r2, unit, unit);
+    const Real terms = ck::sigmoid(p) * ck::sigmoid(q) + ck::sigmoid(-p) * ck::sigmoid(-q);
+    folded.slope[unit] = gain > Real(-0.5) ? Real(1) + gain : Real(2) * terms;
   }
 
   if constexpr (INVERSE) {
