@@ -1,0 +1,154 @@
+"""Checks and times one module fused, in eager torch and under torch.compile."""
+
+import copy
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+import bridge
+import models
+from bridge.workbench.stopwatch import copy_bandwidth
+
+from .harness import Row
+
+CHECKED_BATCH = 2
+LARGE_PASS = 256e6
+# At full size both sides run their conv in TF32, each with the algorithm for its layout.
+TF32_AGREEMENT = 5e-3
+_ATTEMPTS = 20
+
+
+class Pass(NamedTuple):
+    """One launch of ours, with the bytes of the tensors that it takes."""
+
+    name: str
+    seconds: float
+    nbytes: int
+
+    @property
+    def share(self) -> float:
+        """Its bandwidth over that of a copy."""
+        return self.nbytes / self.seconds / copy_bandwidth(0)
+
+
+def randomize(module: nn.Module) -> nn.Module:
+    """Perturb the parameters that start as constants, since an identity hides a dropped op."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if (parameter == parameter.flatten()[0]).all():
+                parameter += 0.3 * torch.randn_like(parameter)
+    return module
+
+
+@contextmanager
+def exact_convs() -> Iterator[None]:
+    """Turn TF32 off, as the accuracy rule asks."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def check(module: nn.Module, inputs: Sequence[Any], grad: bool) -> None:
+    """The accuracy rule on the first samples, since float64 at full size takes too long."""
+    module = copy.deepcopy(module)
+    for layer in module.modules():
+        if "Dropout" in type(layer).__name__:  # Its mask in float64 is another one.
+            layer.eval()
+    batch = len(inputs[0])
+    few = [
+        x[:CHECKED_BATCH] if torch.is_tensor(x) and x.shape[:1] == (batch,) else x for x in inputs
+    ]
+    with exact_convs():
+        bridge.check(models.fuse(module), module, *few, grad=grad, repeatable=False)
+
+
+def disagreement(ours: Callable[[], Tensor], eager: Callable[[], Tensor]) -> float:
+    """The relative L2 distance of two results, with the same random numbers."""
+    torch.manual_seed(0)
+    expected = eager().detach()
+    torch.manual_seed(0)
+    return float(torch.dist(ours().detach(), expected) / expected.norm().clamp(min=1e-30))
+
+
+def is_strict(module: nn.Module, inputs: Sequence[Any]) -> bool:
+    """Whether nothing but convs, views and dropout stays in torch."""
+    try:
+        with torch.no_grad():
+            models.fuse(module, strict=True)(*inputs)
+    except models.FusionError:
+        return False
+    return True
+
+
+def patiently(call: Callable[[], Any]) -> Any:
+    """Call, waiting if the other workers hold the GPU's memory, and then give ours back."""
+    for attempt in range(_ATTEMPTS):
+        try:
+            return call()
+        except Exception as error:  # torch.compile and cuDNN wrap it in their own errors.
+            if "out of memory" not in str(error) or attempt == _ATTEMPTS - 1:
+                raise
+        finally:
+            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
+        time.sleep(random.uniform(0.2, 1.5))
+    return None
+
+
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """The most memory that torch holds during the call, inputs and parameters included."""
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
+
+
+def passes(call: Callable[[], Any], repeats: int = 3) -> list[Pass]:
+    """Our launches during the call, in order, each with its median time."""
+    with bridge.trace() as launches, profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    names = {_stem(launch.name) for launch in launches}
+    events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA]
+    events = sorted((e for e in events if _stem(e.name) in names), key=lambda e: e.time_range.start)
+    if len(events) != len(launches):
+        raise RuntimeError(f"the profiler saw {len(events)} of our {len(launches)} launches")
+    count = len(launches) // repeats
+    return [
+        Pass(
+            launch.name,
+            statistics.median(e.time_range.elapsed_us() for e in events[index::count]) * 1e-6,
+            launch.nbytes,
+        )
+        for index, launch in enumerate(launches[:count])
+    ]
+
+
+def _stem(name: str) -> str:
+    return name.removeprefix("void ").partition("<")[0].partition("(")[0]
+
+
+def large_shares(launched: Sequence[Pass]) -> list[float]:
+    """The share of copy bandwidth of each pass that moves enough to be bound by it."""
+    return [round(each.share, 2) for each in launched if each.nbytes > LARGE_PASS]
+
+
+def compare(calls: dict[str, Callable[[], Any]]) -> Row:
+    """Times in ms, speed-ups and peak memory of the calls named ours, eager and compile."""
+    timings = bridge.bench(calls, warmup=1, seconds=0.02)
+    ms = {name: timings[name].median / 1e3 for name in calls}
+    return {
+        **{f"{name} ms": value for name, value in ms.items()},
+        "over eager": ms["eager"] / ms["ours"],
+        "over compile": ms["compile"] / ms["ours"],
+        "memory / eager": peak_bytes(calls["ours"]) / peak_bytes(calls["eager"]),
+    }
