@@ -59,7 +59,7 @@ class Comparison:
             reasons.append(f"worst error {self.worst:.2e} is over the limit {self.worst_limit:.2e}")
         if reasons and self.index is not None and self.values is not None:
             got, expected = self.values
-            reasons.append(f"at {list(self.index)} got {got:.9g}, expected {expected:.9g}")
+            reasons.append(f"worst at {list(self.index)}: got {got:.9g}, expected {expected:.9g}")
         return "; ".join(reasons) or None
 
 
@@ -82,7 +82,7 @@ class Report:
         return self
 
     def __repr__(self) -> str:
-        problems = [f"  {line}" for line in self.problems]
+        problems = [f"  {line}".replace("; ", "\n    ") for line in self.problems]
         verdict = "check failed" if problems else "check passed"
         rows = self._rows()
         return "\n".join([verdict, *problems, *([text_table(rows)] if len(rows) > 1 else [])])

@@ -82,7 +82,7 @@ def check_tensors(actual: Any, exact: Any, eager: Any = None) -> Report:
     """
     __tracebackhide__ = True
     ours, exacts, eagers = (
-        named_tensors(tree, "output", numbers=True) for tree in (actual, exact, eager)
+        named_tensors(tree, "output", results=True) for tree in (actual, exact, eager)
     )
     if not exacts:
         raise ValueError("the exact result holds no tensors, so there is nothing to compare")

@@ -26,13 +26,14 @@ def op(
     sizes: Mapping[str, Callable[..., Any]] | None = None,
     launch: Callable[..., Any] | None = None,
     backward_launch: Callable[..., Any] | None = None,
+    zero_gradients: bool = True,
 ) -> CustomOpDef:
     """Make a torch op of a forward kernel and, optionally, a backward kernel.
 
     The kernels' parameters are filled by name. In `forward`, const pointers are the op's inputs,
     other pointers are its outputs, and numbers are arguments of the op, unless `sizes` gives
-    them. `backward` may name any of these, reads `grad_y` for an output `y` and writes `grad_x`,
-    which starts as zeros, for an input `x`. Only the tensors that it reads are kept alive.
+    them. `backward` may name any of these, reads `grad_y` for an output `y` and writes `grad_x`
+    for an input `x`. Only the tensors that it reads are kept alive.
 
     A template such as `swish<float>` is instantiated for each dtype that the op meets. Each rule
     below is a function that names the op's arguments that it needs, as in `lambda x: x.shape`.
@@ -48,13 +49,16 @@ def op(
         launch: `(grid, block)` or `(grid, block, shared_mem)`; it may name sizes too. By default,
             one thread for each element.
         backward_launch: The same for `backward`, if it differs.
+        zero_gradients: Clear each `grad_x` first, so that `backward` may add to it or skip
+            elements. Turn it off to save that pass if `backward` writes them all.
     """
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise ValueError(f"an op's name must be an identifier, such as 'swish', not {name!r}")
     for kernel in (forward, *([] if backward is None else [backward])):
         if not isinstance(kernel, Kernel):
             raise TypeError(f"expected a kernel from bridge.kernel or %%cuda, got {kernel!r}")
-    recipe = Recipe(name, forward, backward, shape, sizes or {}, (launch, backward_launch))
+    launches = (launch, backward_launch)
+    recipe = Recipe(name, forward, backward, shape, sizes or {}, launches, zero_gradients)
 
     # torch.compile's caches, on disk too, know an op only by its name. They would serve the
     # shapes and the backward graph of an earlier definition, so no two definitions share one.

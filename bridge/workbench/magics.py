@@ -207,7 +207,7 @@ def load(shell: Any) -> None:
     shell.register_magics(magics)
     shell.events.register("pre_run_cell", magics.before_cell)
     if not torch.cuda.is_available():
-        magics.cuda_emulate("on")
+        shell.run_line_magic("cuda_emulate", "on")
         print("There is no GPU, so kernels run on CPU tensors in the emulator (%cuda_emulate).")
 
 

@@ -41,8 +41,10 @@ class Recipe:
         shape: Callable[..., Any] | None,
         sizes: Mapping[str, Callable[..., Any]],
         launches: tuple[Callable[..., Any] | None, Callable[..., Any] | None],
+        zero_gradients: bool,
     ) -> None:
         self.name = name
+        self._new_gradient = Tensor.new_zeros if zero_gradients else Tensor.new_empty
         parameters = forward.signature.parameters
         self._forward = Instances(forward)
         self._backward = Instances(backward) if backward else None
@@ -91,8 +93,9 @@ class Recipe:
         return outputs
 
     def allocate_gradients(self, values: Values) -> list[Tensor]:
-        """Return zeros, so that a backward kernel may add to them or leave elements out."""
-        return [values[name].new_zeros(values[name].shape) for name in self.differentiated]
+        """Return a contiguous tensor for each gradient. This also runs on fake tensors."""
+        inputs = (values[name] for name in self.differentiated)
+        return [self._new_gradient(tensor, tensor.shape) for tensor in inputs]
 
     def run_backward(self, values: Values) -> list[Tensor]:
         """Launch the backward kernel, and return the gradients of `differentiated`."""

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ALLOCATORS = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
+_ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
+_DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
 
 def poison_value(dtype: torch.dtype, second: bool = False) -> float | int | bool:
@@ -46,7 +49,22 @@ class PoisonedAllocations(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if _is_custom_op(func, types):
+            # A mode is off while it handles a call, and a custom op allocates inside that call.
+            with self:
+                return func._op_dk(_ANY_DEVICE, *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if type(result) is Tensor and func.overloadpacket.__name__ in _ALLOCATORS:
             result.fill_(poison_value(result.dtype, self._second))
         return result
+
+
+def _is_custom_op(func: Any, subclasses: Any) -> bool:
+    """Tell whether a call is of a `torch.library.custom_op` that nothing else wants to see."""
+    return (
+        func.name() in OPDEFS
+        and not subclasses
+        and torch._C._len_torch_dispatch_stack() == 0
+        and func.has_kernel_for_dispatch_key(_ANY_DEVICE)
+        and not any(map(func.has_kernel_for_dispatch_key, _DEVICES))
+    )

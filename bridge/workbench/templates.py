@@ -90,9 +90,7 @@ class Template(TorchKernel):
             self._explicit[name] = instance
         return self._explicit[name]
 
-    def __call__(  # type: ignore[override]  # The parent's `self` is named `kernel`.
-        self, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0
-    ) -> None:
+    def __call__(self, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0) -> None:
         if not self.has_arguments:
             raise TypeError(f"{self.name} needs template arguments: call {self.name}[...](...)")
         launch(self._instances.for_arguments(args), grid, block, args, shared_mem)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def run_trial(
     with _borrowed(module, promote), torch.random.fork_rng(devices), torch.set_grad_enabled(grad):
         parameters = {_plain(name): value for name, value in module.named_parameters()}
         before = {name: value.detach().clone() for name, value in parameters.items()}
-        outputs = named_tensors(function(*arguments), "output", numbers=True)
+        outputs = named_tensors(function(*arguments), "output", results=True)
         trial.outputs = {name: value.detach().clone() for name, value in outputs.items()}
         trial.returned = {name: (out.detach(), out.data_ptr()) for name, out in outputs.items()}
         leaves = {name: copies[id(tensor)] for name, tensor in originals.items()}
@@ -77,19 +77,23 @@ def run_trial(
     return trial
 
 
-def named_tensors(tree: Any, root: str, numbers: bool = False) -> dict[str, Tensor]:
+def named_tensors(tree: Any, root: str, results: bool = False) -> dict[str, Tensor]:
     """The tensors in nested tuples, lists and dicts, under names like `output[1]['mean']`.
 
-    Named tuples go by position, so that `(values, indices)` matches torch's return types.
+    Named tuples go by position, so that `(values, indices)` matches torch's return types. For
+    `results`, numbers count as tensors, and containers that could not be rebuilt are opened too.
     """
     if isinstance(tree, Tensor):
         return {root: tree}
-    if numbers and isinstance(tree, bool | int | float):
+    if results and isinstance(tree, bool | int | float):
         return {root: torch.tensor(tree, dtype=torch.float64 if type(tree) is float else None)}
     found: dict[str, Tensor] = {}
-    if isinstance(tree, dict | tuple | list):
+    if results and is_dataclass(tree):
+        for member in fields(tree):
+            found |= named_tensors(getattr(tree, member.name), f"{root}.{member.name}", results)
+    elif isinstance(tree, dict | tuple | list) and (results or not pytree.tree_is_leaf(tree)):
         for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            found |= named_tensors(branch, f"{root}[{key!r}]", numbers)
+            found |= named_tensors(branch, f"{root}[{key!r}]", results)
     return found
 
 

@@ -163,10 +163,14 @@ def _key(kernel: Kernel, args: Sequence[Any], device: int, space: Space, cold: b
 
 
 def _compile(candidates: Sequence[Candidate], device: int, progress: bool) -> None:
+    from cupy_kernels import emulator  # Only here, to keep `import bridge` quick.
+
     def compile_one(kernel: Kernel) -> str | None:
         try:
             prepare(kernel, device)
-        except CompileError as error:
+            if device == CPU:
+                emulator.build(kernel.program)
+        except (CompileError, emulator.EmulatorError) as error:
             return _summary(error)
         return None
 

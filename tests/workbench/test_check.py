@@ -1,6 +1,7 @@
 """bridge.check passes what is right and names what is wrong."""
 
 import copy
+import dataclasses
 import itertools
 import math
 
@@ -48,7 +49,7 @@ def test_one_bad_element_is_named(x, monkeypatch):
         out[6, 32] += 1e-5
         return out
 
-    with pytest.raises(AssertionError, match=r"worst error .* at \[6, 32\] got"):
+    with pytest.raises(AssertionError, match=r"worst at \[6, 32\]: got"):
         check(bad_tail, softmax, x)
 
 
@@ -65,7 +66,7 @@ def test_limits_follow_the_rule():
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_extreme_magnitudes_are_still_compared(scale):
     exact = torch.full((4,), scale, dtype=torch.float64)
-    with pytest.raises(AssertionError, match="L2 error 1.00e-02"):
+    with pytest.raises(AssertionError, match=r"L2 error 1\.00e-02"):
         check_tensors(exact * 1.01, exact)
 
 
@@ -160,6 +161,12 @@ def test_nested_inputs_and_outputs(x):
     ]
 
 
+def test_dataclasses_and_numbers_are_compared(x):
+    summary = dataclasses.make_dataclass("Summary", ["total", "count"])
+    with pytest.raises(AssertionError, match=r"output\.count: 1 of 1 elements differ"):
+        check(lambda x: summary(x.sum(), 7), lambda x: summary(x.sum(), 8), x)
+
+
 @pytest.mark.parametrize(
     "view", [lambda x: x.T, lambda x: x[1:, 2::3], lambda x: x[1].expand(4, 33), lambda x: x[:0]]
 )
@@ -202,7 +209,7 @@ def test_modules_are_compared_whole_and_left_unchanged(x):
     assert {"grad of 1.weight", "buffer 0.running_var", "buffer 0.num_batches_tracked"} <= names
 
     candidate[0].momentum = 0.2
-    with pytest.raises(AssertionError, match="buffer 0.running_mean"):
+    with pytest.raises(AssertionError, match=r"buffer 0\.running_mean"):
         check(candidate.forward, reference.forward, x)
     for module in (candidate, reference):
         torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)

@@ -190,6 +190,17 @@ def test_tweak_a_shipped_kernel_and_revert(session):
     assert not overridden()
 
 
+def test_tweak_a_generated_kernel_and_revert(session):
+    session.shell.push({"fused": models.fuse(torch.nn.Sequential(torch.nn.Tanh()), strict=True)})
+    x = session.run("x = torch.randn(3, 8, device=out.device); x").value
+    cell = session.edit("fused(x)")
+    assert "Tanh" in cell
+    session.run(cell.replace("Tanh", "Sigmoid"))
+    bridge.check(session.names["fused"], torch.sigmoid, x)
+    session.run("%cuda_revert")
+    bridge.check(session.names["fused"], torch.tanh, x)
+
+
 def test_edited_files_take_effect(session, tmp_path):
     header, source = tmp_path / "value.cuh", tmp_path / "fill.cu"
     header.write_text("#define VALUE 1\n")

@@ -28,17 +28,21 @@ __global__ void rows(const float* x, const float* shift, float* y, float* total,
                      int count, int cols) {
   EACH(row, count) {
     total[row] = 0;
-    for (int j = 0; j < cols; ++j) total[row] += y[row * cols + j] = expf(x[row * cols + j] + *shift);
+    for (int j = row * cols; j < (row + 1) * cols; ++j) total[row] += y[j] = expf(x[j] + *shift);
     flag[row] = x[row * cols] > 0;
   }
 }
 __global__ void rows_backward(const float* y, const float* grad_y, const float* grad_total,
                               float* grad_x, int count, int cols) {
   EACH(row, count)
-    for (int j = row * cols; j < (row + 1) * cols; ++j) grad_x[j] = (grad_y[j] + grad_total[row]) * y[j];
+    for (int j = row * cols; j < (row + 1) * cols; ++j)
+      grad_x[j] = (grad_y[j] + grad_total[row]) * y[j];
 }
-__global__ void ignores_total(const float* y, const float* grad_y, float* grad_x, int count, int cols) {}
-__global__ void add(const float* a, const float* b, float* out, int n) { EACH(i, n) out[i] = a[i] + b[i]; }
+__global__ void ignores_total(const float* y, const float* grad_y, float* grad_x) {}
+__global__ void add(const float* a, const float* b, float* out, int n) {
+  EACH(i, n) out[i] = a[i] + b[i];
+}
+__global__ void writes_nothing(const float* grad_y, float* grad_x) {}
 __global__ void misnamed(const float* x, const float* dy, float* dx, ck::i64 n) {}
 """
 
@@ -95,6 +99,17 @@ def test_several_outputs_and_only_what_is_read_is_kept(device):
     bridge.check(lambda x: rows(x, shift)[1], lambda x: expected(x)[1], x, grad=True)
     y = rows(x, shift)[0]
     assert [kept.data_ptr() for kept in y.grad_fn.saved_tensors] == [y.data_ptr()]
+
+
+def test_gradients_start_as_zeros_unless_that_is_turned_off(device):
+    x = torch.randn(5, device=device)
+    kernels = kernel("swish<float>"), kernel("writes_nothing")
+    flat = bridge.op("flat", *kernels)
+    bridge.check(flat, lambda x, beta: reference(x.detach(), beta) + 0 * x, x, 1.0, grad=True)
+    with pytest.raises(AssertionError, match="never written"):
+        bridge.check(
+            bridge.op("flat", *kernels, zero_gradients=False), reference, x, 1.0, grad=True
+        )
 
 
 def test_compile_follows_a_new_definition(device):
