@@ -25,6 +25,7 @@ Operand = Node | float
 Dims = int | Iterable[int]
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
 
 
 class Builder:
@@ -40,14 +41,16 @@ class Builder:
         self.inputs: list[Node] = []
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
-    def node(
-        self, op: str, args: Sequence[Node], shape: Sequence[int], detail: Any = None
-    ) -> Node:
+    def node(self, op: str, args: Sequence[Node], shape: Sequence[int], detail: Any = None) -> Node:
         """The one node with these fields. The repr tells 0.0 from -0.0, and matches NaN."""
         key = (op, tuple(args), tuple(shape), repr(detail))
         if key not in self._nodes:
             self._nodes[key] = Node(op, tuple(args), tuple(shape), detail)
         return self._nodes[key]
+
+    def adopt(self, node: Node) -> None:
+        """Lets later expressions share a node that another builder made."""
+        self._nodes.setdefault((node.op, node.args, node.shape, repr(node.detail)), node)
 
     def finish(
         self,
@@ -56,26 +59,18 @@ class Builder:
         counters: Iterable[Node] = (),
     ) -> Chain:
         """The chain from all inputs, in the order of their making, to `outputs`."""
-        chain = Chain(
-            tuple(self.inputs), tuple(outputs), tuple(updates), tuple(counters)
-        )
+        chain = Chain(tuple(self.inputs), tuple(outputs), tuple(updates), tuple(counters))
         for node, dtype, strides in chain.outputs:
             if dtype not in FLOAT_DTYPES:
                 raise TypeError(f"an output must be one of {FLOAT_DTYPES}, not {dtype}")
             if strides is not None and not is_dense(node.shape, strides):
-                raise ValueError(
-                    f"strides {strides} overlap or leave gaps in shape {node.shape}"
-                )
+                raise ValueError(f"strides {strides} overlap or leave gaps in shape {node.shape}")
         for target, node in chain.updates:
             if target.op != "input" or target.shape != node.shape:
-                raise ValueError(
-                    f"an update needs an input of shape {node.shape}, not {target}"
-                )
+                raise ValueError(f"an update needs an input of shape {node.shape}, not {target}")
         for node in chain.nodes:
-            if node.op == "input" and node.detail not in (*FLOAT_DTYPES, "uint8"):
-                raise TypeError(
-                    f"an input must be one of {FLOAT_DTYPES}, not {node.detail}"
-                )
+            if node.op == "input" and node.detail not in FLOAT_DTYPES:
+                raise TypeError(f"an input must be one of {FLOAT_DTYPES}, not {node.detail}")
         return chain
 
     # Primitives
@@ -97,23 +92,15 @@ class Builder:
     def pointwise(self, name: str, *operands: Operand) -> Node:
         """An op of `POINTWISE` on nodes and numbers."""
         if name not in POINTWISE:
-            raise ValueError(
-                f"unknown pointwise op {name!r}; there are {', '.join(POINTWISE)}"
-            )
+            raise ValueError(f"unknown pointwise op {name!r}; there are {', '.join(POINTWISE)}")
         if len(operands) != len(POINTWISE[name]):
-            raise TypeError(
-                f"{name} takes {POINTWISE[name]}, but got {len(operands)} operands"
-            )
+            raise TypeError(f"{name} takes {POINTWISE[name]}, but got {len(operands)} operands")
         args = [x if isinstance(x, Node) else self.constant(x) for x in operands]
-        if (
-            name == "div"
-            and args[1].op == "constant"
-            and 1e-30 < abs(args[1].detail) < 1e30
-        ):
+        if name == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].detail) < 1e30:
             return self.mul(args[0], 1 / args[1].detail)  # As torch does on a GPU.
-        return self.node(
-            "pointwise", args, np.broadcast_shapes(*(x.shape for x in args)), name
-        )
+        if name == "pow" and args[1].op == "constant" and args[1].detail in _POWERS:
+            return self.pointwise(_POWERS[args[1].detail], args[0])
+        return self.node("pointwise", args, np.broadcast_shapes(*(x.shape for x in args)), name)
 
     def reduce(self, reducer: str, x: Node, dims: Dims, result: str = "value") -> Node:
         """A reducer of `REDUCERS` over `dims`, which stay with size 1."""
@@ -130,9 +117,7 @@ class Builder:
     def avg_pool(self, x: Node, window: Window) -> Node:
         """The mean of each window."""
         if set(window.dilation) != {1}:
-            raise ValueError(
-                f"an average pool has no dilation, but got {window.dilation}"
-            )
+            raise ValueError(f"an average pool has no dilation, but got {window.dilation}")
         return self.node("avg_pool", [x], _pooled_shape(x, window), window)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
@@ -173,9 +158,7 @@ class Builder:
     def squeeze(self, x: Node, dims: Dims) -> Node:
         """x without `dims`, which have size 1."""
         dropped = normalize_dims(dims, len(x.shape))
-        return self.reshape(
-            x, [size for dim, size in enumerate(x.shape) if dim not in dropped]
-        )
+        return self.reshape(x, [size for dim, size in enumerate(x.shape) if dim not in dropped])
 
     def per_channel(self, vector: Node, x: Node) -> Node:
         """A (C,) vector shaped to broadcast along dim 1 of x."""
@@ -192,9 +175,7 @@ class Builder:
         if correction == 0:
             return variance
         count = reduced_count(variance)
-        return self.mul(
-            variance, self.scalar(_ratio(count, max(count - correction, 0)))
-        )
+        return self.mul(variance, self.scalar(_ratio(count, max(count - correction, 0))))
 
     def logsumexp(self, x: Node, dims: Dims) -> Node:
         """log(sum(exp(x)))."""
@@ -204,16 +185,12 @@ class Builder:
         """exp(x - peak) / total, where peak = max(x) and total = sum(exp(x - peak))."""
         shifted = self.sub(x, self.reduce("softmax", x, dims, "peak"))
         total = self.reduce("softmax", x, dims, "total")
-        return self.mul(
-            self.pointwise("exp", shifted), self.pointwise("reciprocal", total)
-        )
+        return self.mul(self.pointwise("exp", shifted), self.pointwise("reciprocal", total))
 
     def log_softmax(self, x: Node, dims: Dims) -> Node:
         """(x - peak) - log(total)."""
         shifted = self.sub(x, self.reduce("softmax", x, dims, "peak"))
-        return self.sub(
-            shifted, self.pointwise("log", self.reduce("softmax", x, dims, "total"))
-        )
+        return self.sub(shifted, self.pointwise("log", self.reduce("softmax", x, dims, "total")))
 
     def moments(self, x: Node, dims: Dims) -> tuple[Node, Node]:
         """The mean and the biased variance, from one reading of x."""
@@ -221,9 +198,7 @@ class Builder:
 
     def normalize(self, x: Node, mean: Node, variance: Node, eps: float) -> Node:
         """(x - mean) / sqrt(variance + eps)."""
-        return self.mul(
-            self.sub(x, mean), self.pointwise("rsqrt", self.add(variance, eps))
-        )
+        return self.mul(self.sub(x, mean), self.pointwise("rsqrt", self.add(variance, eps)))
 
     def affine(self, x: Node, weight: Node | None, bias: Node | None) -> Node:
         """x * weight + bias."""
@@ -232,9 +207,7 @@ class Builder:
 
     def channel_affine(self, x: Node, weight: Node | None, bias: Node | None) -> Node:
         """`affine` with (C,) vectors along dim 1."""
-        weight, bias = (
-            None if v is None else self.per_channel(v, x) for v in (weight, bias)
-        )
+        weight, bias = (None if v is None else self.per_channel(v, x) for v in (weight, bias))
         return self.affine(x, weight, bias)
 
     def layer_norm(
@@ -287,20 +260,14 @@ class Builder:
                 )
             if running is not None and x.numel:
                 for old, new in zip(running, (mean, self.var(x, dims)), strict=True):
-                    new = self.reshape(
-                        self.mean(new, 0) if per_instance else new, old.shape
-                    )
-                    blend = self.add(
-                        self.mul(old, self.sub(1, momentum)), self.mul(new, momentum)
-                    )
+                    new = self.reshape(self.mean(new, 0) if per_instance else new, old.shape)
+                    blend = self.add(self.mul(old, self.sub(1, momentum)), self.mul(new, momentum))
                     updates.append(Update(old, blend))
         elif running is None:
             raise ValueError("a norm that is not training needs running statistics")
         else:
             mean, variance = (self.per_channel(vector, x) for vector in running)
-        return self.channel_affine(
-            self.normalize(x, mean, variance, eps), weight, bias
-        ), updates
+        return self.channel_affine(self.normalize(x, mean, variance, eps), weight, bias), updates
 
 
 def normalize_dims(dims: Dims, rank: int) -> tuple[int, ...]:

@@ -91,9 +91,7 @@ class Window(NamedTuple):
     @property
     def spans(self) -> Shape:
         """The distance from the first tap to just past the last, along each dim."""
-        return tuple(
-            (k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)
-        )
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
     def pooled(self, shape: Shape) -> Shape:
         """The shape that pooling a tensor of `shape` gives."""
@@ -124,7 +122,7 @@ class Node:
     | permute            | x        | the order of the dims                          |
     | cast               | x        | dtype name                                     |
 
-    gradient.py and schedule.py add a few ops of their own, and describe them.
+    gradient.py adds a few ops of its own.
     """
 
     op: str
@@ -163,21 +161,34 @@ class Chain:
     outputs: tuple[Output, ...]
     updates: tuple[Update, ...] = ()
     counters: tuple[Node, ...] = ()
+    # A gradient's chain computes in the dtype of the chain that it comes from.
+    inherited_dtype: str | None = None
 
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node that a result needs, each after its operands."""
-        return ancestors(
-            [*(out.node for out in self.outputs), *(u.node for u in self.updates)]
-        )
+        return ancestors([*(out.node for out in self.outputs), *(u.node for u in self.updates)])
 
     @cached_property
     def compute_dtype(self) -> str:
         """The dtype of the arithmetic. As in torch, a 0-d input does not promote."""
+        if self.inherited_dtype:
+            return self.inherited_dtype
         dtypes = {out.dtype for out in self.outputs}
-        dtypes |= {node.detail for node in self.inputs if node.shape}
+        dtypes |= {node.detail for node in self.nodes if node.op == "input" and node.shape}
         dtypes |= {node.detail for node in self.nodes if node.op == "cast"}
         return "float64" if "float64" in dtypes else "float32"
+
+    def stored_dtype(self, node: Node) -> str:
+        return stored_dtype(node, self.compute_dtype)
+
+
+def stored_dtype(node: Node, compute_dtype: str) -> str:
+    """The dtype in which a node lies in memory between kernels."""
+    if node.op == "input":
+        return str(node.detail)
+    is_small_index = node.op == "max_pool_winner" and math.prod(node.detail.kernel) <= 256
+    return "uint8" if is_small_index else compute_dtype
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

@@ -15,6 +15,7 @@ from cupy_kernels.reductions.ir import (
     Output,
     Reduction,
     Window,
+    ancestors,
     dense_strides,
 )
 
@@ -26,9 +27,7 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
 _TAKE_NUMBERS = {"hardtanh", "leaky_relu", "elu", "softplus"}
 
 
-def evaluate(
-    chain: Chain, tensors: Sequence[Tensor], update: bool = True
-) -> tuple[Tensor, ...]:
+def evaluate(chain: Chain, tensors: Sequence[Tensor], update: bool = True) -> tuple[Tensor, ...]:
     """The chain's outputs. With `update`, its running statistics and counters change too."""
     given = dict(zip(chain.inputs, tensors, strict=True))
     dtype = getattr(torch, chain.compute_dtype)
@@ -36,13 +35,13 @@ def evaluate(
     values: dict[Node, Tensor] = {}
     # Autocast would pick other dtypes than the kernels do.
     with torch.autocast(device.type, enabled=False):
-        for node in chain.nodes:
+        for node in chain.nodes if update else ancestors(out.node for out in chain.outputs):
             if node.op == "input":
                 values[node] = given[node].to(dtype)
             elif node.op in ("constant", "scalar"):
-                values[node] = torch.full(
-                    (), node.detail, dtype=torch.float64, device=device
-                ).to(dtype)
+                values[node] = torch.full((), node.detail, dtype=torch.float64, device=device).to(
+                    dtype
+                )
             else:
                 values[node] = _apply(node, [values[arg] for arg in node.args])
     outputs = tuple(_lay_out(values[output.node], output) for output in chain.outputs)
@@ -55,12 +54,30 @@ def evaluate(
     return outputs
 
 
+def formula_backward(
+    chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradients of the inputs that `needs` marks. In grad mode they are differentiable."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views keep the derivatives partial when one input was computed from another.
+        inputs = [tensor.view_as(tensor) for tensor in tensors]
+        wanted = [t.requires_grad_() for t, need in zip(inputs, needs, strict=True) if need]
+        results = evaluate(chain, inputs, update=False)
+    pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, upstream = zip(*pairs, strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, wanted, upstream, create_graph=create_graph, allow_unused=True)
+    )
+    return [next(found) if need else None for need in needs]
+
+
 def _lay_out(value: Tensor, output: Output) -> Tensor:
     """A new tensor, as the kernels give, even where the chain only passes an input on."""
     strides = output.strides or dense_strides(output.node.shape)
-    result = value.new_empty_strided(
-        value.shape, strides, dtype=getattr(torch, output.dtype)
-    )
+    result = value.new_empty_strided(value.shape, strides, dtype=getattr(torch, output.dtype))
     return result.copy_(value)
 
 
@@ -98,9 +115,7 @@ def _reduce(x: Tensor, reduction: Reduction) -> Tensor:
     """Reduces over one last dim that holds all of `reduction.dims`, in row-major order."""
     dims = reduction.dims
     rows = (
-        x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
-        if dims
-        else x[..., None]
+        x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)) if dims else x[..., None]
     )
     match reduction.reducer, reduction.result:
         case "max" | "min", _:

@@ -1,0 +1,246 @@
+"""Turns a grouping into the numbers of one launch: tile, grid, strides and shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..runtime.device import Device
+from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
+from .grouping import Grouping, Operand, X, Y
+from .ir import REDUCERS, Window
+from .memory import Target
+from .tiling import WARP, Work, choose_tiling
+from .trace import Value
+
+# Sweeping blocks per multiprocessor: enough that the last wave hardly matters.
+BLOCKS_PER_MULTIPROCESSOR = 32
+# The fewest tiles in a sweep, which pay for merging the block's threads and writing their states.
+MIN_STEPS = 4
+
+
+class Geometry:
+    """`axes` lists the kernel's axes, each a run of the trace's axes that act as one."""
+
+    def __init__(self, grouping: Grouping, real_size: int, device: Device) -> None:
+        self.grouping = grouping
+        self.real_size = real_size
+        self.groups = (grouping.inner, grouping.outer)
+        self.extents = (volume(grouping.inner), volume(grouping.outer))
+        self.tiling = choose_tiling(self._work())
+        self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.tile, strict=True)]
+
+        # The first axis of the block group numbers the blocks that share a sweep.
+        self.shares = Axis(1)
+        self.sweep = 0
+        if grouping.swept is not None:
+            self._share_sweep(grouping.swept, device)
+        self.writes = dict(grouping.writes)
+        for target, result in zip(grouping.trace.targets, grouping.trace.results, strict=True):
+            if target.partial:
+                self.writes[target] = self._place_partial(target, result)
+
+        inner, outer, block = map(self._merged, (grouping.inner, grouping.outer, grouping.block))
+        if grouping.swept is not None:
+            block = [[self.shares], *(run for run in block if run)]
+        self.ranks = (len(inner), len(outer), len(block))
+        self.axes = [*inner, *outer, *block]
+        self.blocks = math.prod(self.tiles) * volume(axis for run in block for axis in run)
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*self.grouping.reads.values(), *self.writes.values()]
+
+    @property
+    def index_size(self) -> int:
+        """4 bytes if no offset or coordinate can overflow them, and otherwise 8."""
+        spans = [operand.buffer.span for operand in self.operands if operand.buffer]
+        return 4 if max(*spans, *self.extents) < 2**31 - 2**17 else 8
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that any one step of access.cuh or reduce.cuh needs."""
+        tiling, (width, height) = self.tiling, self.tiling.tile
+        words = 0
+        if any(self.turn_run(operand) for operand in self.operands):
+            words = width * height + width // tiling.pack * max(1, WARP // tiling.threads_x)
+        for reduction in self.grouping.reductions:
+            if self.along(reduction) == X:
+                states = height * (tiling.threads_x // WARP)
+            else:
+                states = width * min(tiling.threads_y, tiling.threads // WARP)
+            words = max(words, states * _state_size(reduction))
+        return words * self.real_size
+
+    def along(self, reduction: Value) -> int:
+        """The group, x or y, along which a reduction runs."""
+        group = self.grouping.resident if self.is_resident(reduction) else self.grouping.swept
+        assert group is not None
+        return group
+
+    def is_resident(self, reduction: Value) -> bool:
+        return self.grouping.resident is not None and reduction not in self.grouping.partials
+
+    def number_of(self, axis: Axis) -> int:
+        return next(number for number, run in enumerate(self.axes) if axis in run)
+
+    def strides(self, operand: Operand) -> list[int]:
+        return [operand.strides.get(run[0], 0) if run else 0 for run in self.axes]
+
+    def access(self, operand: Operand) -> str:
+        """How a pack of the operand lies in memory: an `Access` of access.cuh."""
+        pack, inner = self.tiling.pack, self.grouping.inner
+        if pack > 1 and _longest_pack(operand, inner) >= pack:
+            return "PACKED"
+        constant = _leading(inner, [axis for axis in inner if axis not in operand.strides])
+        return "REPEATED" if pack > 1 and fixed_volume(constant) % pack == 0 else "SCATTERED"
+
+    def turn_run(self, operand: Operand) -> int:
+        """The run along y in which an operand passes through shared memory, or 0 if it does not."""
+        if not self._is_turned(operand):
+            return 0
+        assert operand.buffer is not None
+        run = min(_longest_pack(operand, self.grouping.outer), max(1, 4 // operand.buffer.itemsize))
+        return math.gcd(run, self.tiling.tile[Y])
+
+    def _is_turned(self, operand: Operand) -> bool:
+        inner, outer = self.groups
+        return (
+            bool(inner and outer and operand.buffer and self.grouping.turn_order)
+            and operand.order[:1] == outer[:1]
+            and inner[0] in operand.strides
+            and not (operand.steps or operand.is_partial)
+        )
+
+    def _work(self) -> Work:
+        grouping, (inner, outer) = self.grouping, self.groups
+        large = [o for o in grouping.large(grouping.operands) if o.buffer]
+        direct = [o for o in large if not self._is_turned(o) and o.strides.keys() & set(inner)]
+        itemsize = max((o.buffer.itemsize for o in direct if o.buffer), default=self.real_size)
+        pack = min((_longest_pack(operand, inner) for operand in direct), default=1)
+        pack = min(pack, 16 // max(itemsize, 2))
+
+        elements = 16 if self.real_size == 4 else 8
+        reads = len(grouping.large(grouping.reads.values()))
+        if itemsize == 2 and pack == 8 and reads == 1:
+            elements *= 2
+        if reads > 2:
+            elements //= 2
+        for value in grouping.trace.values:
+            if value.kind == "pool":
+                elements = min(elements, max(4, 32 // tap_count(value)))
+
+        reads_along = [
+            (bool(o.strides.keys() & set(inner)), bool(o.strides.keys() & set(outer)))
+            for o in grouping.reads.values()
+        ]
+        turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and self._is_turned(o)]
+        return Work(
+            extents=(self._typical_extent(X), self._typical_extent(Y)),
+            pack=pack,
+            itemsize=itemsize,
+            elements=elements,
+            resident=grouping.resident,
+            swept=grouping.swept,
+            sweeps_alone=grouping.swept is not None and not grouping.partials,
+            state_words=sum(map(_state_size, grouping.reductions)),
+            per_column=reads_along.count((True, False)),
+            per_row=reads_along.count((False, True)),
+            turned_itemsize=min(turned, default=0),
+        )
+
+    def _typical_extent(self, group: int) -> int | None:
+        axes = self.groups[group]
+        merges = any(r.kind == "merge" for r in self.grouping.reductions)
+        if merges and group == self.grouping.swept:
+            return typical_volume(axes)
+        return None if any(axis.batched for axis in axes) else volume(axes)
+
+    def _share_sweep(self, group: int, device: Device) -> None:
+        steps, self.tiles[group] = self.tiles[group], 1
+        if self.grouping.partials:
+            lines = math.prod(self.tiles) * volume(self.grouping.block)
+            wanted = math.ceil(device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR / lines)
+            # Short sweeps only where there are too few tiles to fill the card otherwise.
+            fewest = MIN_STEPS if lines * steps > 8 * device.multiprocessors else 1
+            each = max(fewest, math.ceil(steps / wanted))
+            self.shares.size = math.ceil(steps / each)
+            steps = math.ceil(steps / self.shares.size)
+        self.sweep = min(steps * self.tiling.tile[group], self.extents[group])
+
+    def _place_partial(self, target: Target, reduction: Value) -> Operand:
+        """Each share of the sweep, at each point of the other reduced axes, leaves one state."""
+        assert self.grouping.swept is not None
+        buffer, swept = target.buffer, self.groups[self.grouping.swept]
+        if buffer.strides is None:
+            numel = target.node.numel
+            natural = self.grouping.natural_strides(target)
+            buffer.strides = (_state_size(reduction) * numel, numel, *natural)
+        strides = strides_along(reduction.placement, buffer.strides[2:])
+        parts = 1
+        for axis in (*self.grouping.inner, *self.grouping.outer, *self.grouping.block, self.shares):
+            if axis is self.shares or (axis in reduction.reduced and axis not in swept):
+                strides[axis] = parts * buffer.strides[0]
+                parts *= axis.size
+        buffer.shape = (parts, *buffer.shape[1:])
+        # About 2^18 states are left in all, and each stands for many elements.
+        kept = min(typical_volume(reduction.axes), 16 * fixed_volume(reduction.axes))
+        reduced = typical_volume(reduction.reduced)
+        buffer.typical_parts = max(1, min(2**18 // kept, reduced // 64, 4096))
+        return Operand(buffer, strides, is_partial=True)
+
+    def _merged(self, axes: Sequence[Axis]) -> list[list[Axis]]:
+        """Runs of axes that act as one. An empty group has one empty run, of size 1."""
+        runs: list[list[Axis]] = []
+        for axis in axes:
+            if runs and self._act_as_one(runs[-1][-1], axis):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        return runs or [[]]
+
+    def _act_as_one(self, fast: Axis, slow: Axis) -> bool:
+        return self.grouping.can_merge(fast, slow) and all(
+            operand.strides.get(slow, 0) == operand.strides.get(fast, 0) * fast.size
+            for operand in self.writes.values()
+        )
+
+
+def tap_count(pool: Value) -> int:
+    """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
+    window: Window = pool.node.detail
+    if pool.node.op != "unpool":
+        return math.prod(window.kernel)
+    return math.prod(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
+
+
+def _state_size(reduction: Value) -> int:
+    return REDUCERS[reduction.node.detail.reducer].state_size
+
+
+def _leading(axes: Sequence[Axis], allowed: Sequence[Axis]) -> list[Axis]:
+    """The axes up to the first that is not allowed."""
+    count = next((i for i, axis in enumerate(axes) if axis not in allowed), len(axes))
+    return list(axes[:count])
+
+
+def _longest_pack(operand: Operand, axes: Sequence[Axis]) -> int:
+    """The most elements along `axes` that always lie side by side and aligned."""
+    if operand.buffer is None:
+        return 1
+    contiguous = [
+        axis
+        for i, axis in enumerate(axes)
+        if operand.strides.get(axis) == volume(axes[:i]) and axis not in operand.steps
+    ]
+    run = _leading(axes, contiguous)
+    others = [stride for axis, stride in operand.strides.items() if axis not in run]
+    aligned = operand.buffer.alignment // operand.buffer.itemsize
+    if operand.is_partial:
+        # The words of a state lie one node apart, and the node's size may vary with the batch.
+        assert operand.buffer.strides is not None
+        kept = [
+            axis for axis, stride in operand.strides.items() if stride < operand.buffer.strides[1]
+        ]
+        others.append(fixed_volume(kept))
+    return math.gcd(fixed_volume(run), aligned, *others)

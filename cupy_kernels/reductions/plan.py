@@ -1,0 +1,102 @@
+"""Launch plans for chains: the kernels, in order, and the memory that they need."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from ..runtime.device import CPU, Device
+from ..runtime.kernel import Kernel, Plan
+from ..runtime.source import Source
+from .generate import generate
+from .ir import Chain, Node, Shape, dense_strides
+from .memory import Buffer, Stored, Target
+from .schedule import Schedule
+
+# A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
+# its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
+_OPTIONS = ("--fmad=false",)
+
+
+class Layout(NamedTuple):
+    """How an input lies in memory: its strides, and the alignment of its start, up to 16 bytes."""
+
+    strides: Shape
+    alignment: int = 16
+
+
+class Step(NamedTuple):
+    """One launch: `plan(*(arrays[slot] for slot in slots), numbers)`, on flat arrays."""
+
+    plan: Plan
+    slots: tuple[int, ...]
+    numbers: np.void
+    summary: str
+
+
+class ChainPlan(NamedTuple):
+    """`buffers` holds the inputs, then the outputs, then scratch. `kept` indexes it too."""
+
+    buffers: list[Buffer]
+    steps: list[Step]
+    kept: list[int]
+
+
+def plan_chain(
+    chain: Chain, layouts: Sequence[Layout], device: Device, keep: Sequence[Node] = ()
+) -> ChainPlan:
+    """Plans a chain of non-empty tensors, and the storing of the nodes in `keep`. Compiles nothing.
+
+    An input may be any node, such as a statistic that another plan kept.
+    """
+    inputs = {
+        node: Buffer("in", node.shape, chain.stored_dtype(node), *layout)
+        for node, layout in zip(chain.inputs, layouts, strict=True)
+    }
+    outputs = [
+        Target(node, Buffer("out", node.shape, dtype, strides or dense_strides(node.shape)))
+        for node, dtype, strides in chain.outputs
+    ]
+    # Updates are small, and come first so that they join the kernel that merges their statistics.
+    targets = [Target(node, inputs[target]) for target, node in chain.updates] + outputs
+    given = {
+        node: Stored(inputs[node], layout.strides)
+        for node, layout in zip(chain.inputs, layouts, strict=True)
+    }
+    schedule = Schedule(given, targets, keep, chain.compute_dtype, device)
+
+    slots: dict[Buffer, int] = {}
+    for buffer in (*inputs.values(), *(target.buffer for target in outputs)):
+        slots[buffer] = len(slots)
+    steps, backwards = [], True
+    for geometry in schedule.kernels:
+        is_last = geometry is schedule.kernels[-1]
+        code = generate(geometry, [inputs[node] for node in chain.counters if is_last], backwards)
+        # Each large pass starts where the one before it ended, which is still in the L2 cache.
+        if not any(reduction.kind == "merge" for reduction in geometry.grouping.reductions):
+            backwards = not backwards
+        kernel = _kernel(code.name, code.text)
+        plan = Plan(kernel, geometry.blocks, geometry.tiling.threads, geometry.shared_bytes)
+        used = tuple(slots.setdefault(buffer, len(slots)) for buffer in code.buffers)
+        steps.append(Step(plan, used, code.numbers, code.summary))
+    kept = [slots[schedule.memory.stored[node].buffer] for node in keep]
+    return ChainPlan(list(slots), steps, kept)
+
+
+def compile_plans(plans: Sequence[ChainPlan], device: Device) -> None:
+    """Compiles the kernels side by side, so that a first call waits only for the slowest."""
+    kernels = {step.plan.kernel for plan in plans for step in plan.steps}
+    if len(kernels) > 1 and device.index != CPU:
+        with ThreadPoolExecutor(min(len(kernels), 8)) as pool:
+            list(pool.map(lambda kernel: kernel.raw(device.index), kernels))
+
+
+@functools.cache
+def _kernel(name: str, text: str) -> Kernel:
+    digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+    return Kernel(Source(f"{name}_{digest}.cu", text), name, options=_OPTIONS)

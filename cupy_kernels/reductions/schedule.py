@@ -1,0 +1,185 @@
+"""Cuts a chain into the fewest kernels.
+
+First each result gets a kernel of its own, which recomputes all that it can and asks for the rest
+to be stored by earlier kernels. Then kernels that read the same memory are joined.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..runtime.device import Device
+from ..runtime.dtypes import ITEMSIZE
+from .axes import volume
+from .geometry import Geometry
+from .grouping import Grouping
+from .ir import REDUCERS, Node, Shape, dense_strides, stored_dtype
+from .memory import Buffer, Stored, Target, state_key
+from .trace import POOLS, Memory, MustStore, Trace
+
+
+class Schedule:
+    """The kernels that compute `targets` from what is `given`.
+
+    The nodes in `keep` are stored on the way; `memory.stored` says where.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[Node, Stored],
+        targets: Sequence[Target],
+        keep: Sequence[Node],
+        real: str,
+        device: Device,
+    ) -> None:
+        self._real, self._device = real, device
+        self._given, self._keep = given, keep
+        to_store = set(keep)
+        while True:
+            self.memory = Memory(dict(given), to_store=set(to_store))
+            self._passes: list[Trace] = []
+            for target in targets:
+                self._realize(target)
+            for node in keep:
+                self._store(node)
+            # A pool's result is smaller than its input, so it is better stored than done twice.
+            repeated = self._repeated_pools() - to_store
+            if not repeated:
+                break
+            to_store |= repeated
+        self.kernels = self._join()
+
+    def _geometry(self, trace: Trace) -> Geometry:
+        """Also gives a layout to the scratch that has none yet."""
+        real_size = ITEMSIZE[self._real]
+        grouping = Grouping(trace, real_size)
+        unplaced = [t for t in trace.targets if t.buffer.strides is None and not t.partial]
+        for target in unplaced:
+            target.buffer.strides = grouping.natural_strides(target)
+        return Geometry(
+            Grouping(trace, real_size) if unplaced else grouping, real_size, self._device
+        )
+
+    def _realize(self, target: Target, or_split: bool = False) -> bool:
+        """Adds the pass that writes `target`, after those that it needs. False if it gave up."""
+        while True:
+            try:
+                trace = Trace([target], self.memory)
+                self._geometry(trace)
+            except MustStore as need:
+                node = need.node
+                if node.op == "reshape":
+                    self._store_reshaped(node)
+                elif node is not target.node:
+                    self._store(node, or_split=True)
+                else:
+                    assert not target.partial, f"no kernel can begin {node}"
+                    self._split(node)
+                    if or_split:
+                        return False
+            else:
+                self._passes.append(trace)
+                return True
+
+    def _store(self, node: Node, or_split: bool = False) -> None:
+        """With `or_split`, a long reduction is only begun: its user may do the merge itself."""
+        if node in self.memory.stored:
+            return
+        buffer = Buffer("scratch", node.shape, stored_dtype(node, self._real))
+        if node.op == "copy":
+            buffer.strides = self._usual_strides(node.shape)
+            source = self.memory.stored.get(node.args[0])
+            if source and _fastest(node.shape, source.strides) == _fastest(
+                node.shape, buffer.strides
+            ):
+                self.memory.stored[node] = source
+                return
+        or_split = or_split and node not in self.memory.to_store
+        if self._realize(Target(node, buffer), or_split):
+            assert buffer.strides is not None
+            self.memory.stored[node] = Stored(buffer, buffer.strides)
+
+    def _store_reshaped(self, node: Node) -> None:
+        """No split of the axes fits both shapes, but row-major memory does."""
+        source = node.args[0]
+        stored = self.memory.stored.get(source)
+        if stored is None or stored.strides != dense_strides(source.shape):
+            buffer = Buffer("scratch", source.shape, self._real, dense_strides(source.shape))
+            self._realize(Target(source, buffer))
+        else:
+            buffer = stored.buffer
+        self.memory.stored[node] = Stored(buffer, dense_strides(node.shape))
+
+    def _split(self, node: Node) -> None:
+        """Leaves partial states of a reduction, which every later trace then merges."""
+        assert node.op == "reduce" and state_key(node) not in self.memory.partials, node
+        words = REDUCERS[node.detail.reducer].state_size
+        buffer = Buffer("states", (1, words, *node.shape), self._real)
+        self._realize(Target(node, buffer, partial=True))
+        self.memory.partials[state_key(node)] = buffer
+
+    def _usual_strides(self, shape: Shape) -> Shape:
+        """Dense strides in the layout of the largest given tensor of this rank."""
+        alike = [(n.numel, s.strides) for n, s in self._given.items() if len(n.shape) == len(shape)]
+        _, strides = max(alike, key=lambda pair: pair[0], default=(0, dense_strides(shape)))
+        return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: -strides[dim]))
+
+    def _repeated_pools(self) -> set[Node]:
+        uses = Counter(
+            value.node
+            for trace in self._passes
+            for value in trace.values
+            if value.kind == "result" and value.node.op in POOLS and value.node.op != "unpool"
+        )
+        return {node for node, count in uses.items() if count > 1}
+
+    def _join(self) -> list[Geometry]:
+        """Takes the passes in order, and lets each absorb the later ones that fit in its kernel."""
+        waiting, kernels = list(self._passes), []
+        while waiting:
+            trace = self._traced_again(waiting.pop(0))
+            for other in list(waiting):
+                later = [rest for rest in waiting if rest is not other]
+                unwritten = {target.buffer for rest in later for target in rest.targets}
+                if not other.reads & unwritten and (joined := self._joined(trace, other)):
+                    trace, waiting = joined, later
+            needed = {buffer for other in waiting for buffer in other.reads}
+            needed |= {self.memory.stored[node].buffer for node in self._keep}
+            targets = [t for t in trace.targets if t.buffer.role != "scratch" or t.buffer in needed]
+            kernels.append(self._fitted(targets, trace.reads) or self._geometry(trace))
+        return kernels
+
+    def _traced_again(self, trace: Trace) -> Trace:
+        """Joining changes how many partial states a kernel leaves for its readers."""
+        return Trace(trace.targets, self.memory.limited_to(trace.reads))
+
+    def _fitted(self, targets: Sequence[Target], reads: set[Buffer]) -> Geometry | None:
+        try:
+            return (
+                self._geometry(Trace(targets, self.memory.limited_to(reads))) if targets else None
+            )
+        except MustStore:
+            return None
+
+    def _joined(self, first: Trace, second: Trace) -> Trace | None:
+        """One trace for both, if that saves reading something twice or a launch of a merge."""
+        written = {target.buffer for target in first.targets if target.buffer.role != "in"}
+        merges = all(any(v.kind == "merge" for v in t.values) for t in (first, second))
+        if not (merges or second.reads & (first.reads | written)):
+            return None
+        # States are merged across blocks, so they cannot be read by the kernel that leaves them.
+        if any(buffer.role == "states" for buffer in second.reads & written):
+            return None
+        size = volume(first.axes)
+        if volume(self._traced_again(second).axes) != size:
+            return None
+        for targets in (first.targets + second.targets, second.targets + first.targets):
+            if geometry := self._fitted(targets, (first.reads | second.reads) - written):
+                return geometry.grouping.trace
+        return None
+
+
+def _fastest(shape: Shape, strides: Shape) -> int | None:
+    moving = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
+    return min(moving, key=strides.__getitem__, default=None)

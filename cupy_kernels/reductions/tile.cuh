@@ -1,0 +1,131 @@
+// Which elements a thread owns.
+//
+// A kernel's axes, fastest first, fall into three groups. The INNER and the OUTER axes are each
+// flattened, to x and y, and a block covers a tile of that plane; the other axes are constant within
+// a block. A thread holds ROWS x COLUMNS elements of the tile, in packs of PACK neighbours along x.
+//
+// The including file first defines Real, Index and the constants that tiling.py chose. Sizes and
+// strides come at run time, so one kernel serves every shape with the same structure.
+#pragma once
+#include "numbers.cuh"
+
+namespace ck {
+
+constexpr int RANK = INNER_RANK + OUTER_RANK + BLOCK_RANK;
+constexpr int THREADS = THREADS_X * THREADS_Y;
+constexpr int TILE_X = THREADS_X * COLUMNS;
+constexpr int TILE_Y = THREADS_Y * ROWS;
+
+// A set of axes has bit i set for axis i.
+constexpr unsigned INNER_AXES = (1u << INNER_RANK) - 1;
+constexpr unsigned OUTER_AXES = ((1u << OUTER_RANK) - 1) << INNER_RANK;
+
+enum Along { X, Y };
+
+// Division as a multiplication and a shift (Granlund and Montgomery), of non-negative numbers.
+struct Divisor {
+  Index size, magic, shift;
+
+  // Returns number % size, and leaves number / size.
+  __device__ __forceinline__ Index split(Index& number) const {
+    const Index high = sizeof(Index) == 4 ? Index(__umulhi(unsigned(number), unsigned(magic)))
+                                          : Index(__umul64hi(u64(number), u64(magic)));
+    const Index quotient = sizeof(Index) == 4 ? Index((unsigned(high) + unsigned(number)) >> shift)
+                                              : Index((u64(high) + u64(number)) >> shift);
+    const Index remainder = number - quotient * size;
+    number = quotient;
+    return remainder;
+  }
+};
+
+struct Space {
+  Divisor axis[RANK];
+  Divisor tiles[2];  // How many blocks lie side by side along x and along y.
+  Index extent[2];
+  Index sweep;      // How far one block walks along the group that it loops over, if any.
+  Index backwards;  // Whether to start at the end, which the previous kernel left in the L2 cache.
+};
+
+// One number for each axis.
+struct Point {
+  Index at[RANK];
+};
+using Strides = Point;
+
+__device__ __forceinline__ int thread_x() { return threadIdx.x % THREADS_X; }
+__device__ __forceinline__ int thread_y() { return threadIdx.x / THREADS_X; }
+
+// Where in the tile a thread's column or row lies. Neighbouring threads hold neighbouring packs.
+__device__ __forceinline__ int local_x(int column) {
+  return (column / PACK * THREADS_X + thread_x()) * PACK + column % PACK;
+}
+__device__ __forceinline__ int local_y(int row) { return row * THREADS_Y + thread_y(); }
+
+struct Tile {
+  const Space& space;
+  Index origin[2];
+  Point block;  // Only the axes of the block group are set.
+
+  __device__ __forceinline__ explicit Tile(const Space& space) : space(space), block() {
+    Index number = space.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    origin[X] = space.tiles[X].split(number) * TILE_X;
+    origin[Y] = space.tiles[Y].split(number) * TILE_Y;
+    unflatten<INNER_RANK + OUTER_RANK, BLOCK_RANK>(number, block);
+  }
+
+  template <int FIRST, int COUNT>
+  __device__ __forceinline__ void unflatten(Index number, Point& point) const {
+#pragma unroll
+    for (int axis = FIRST; axis < FIRST + COUNT - 1; ++axis) {
+      point.at[axis] = space.axis[axis].split(number);
+    }
+    point.at[FIRST + COUNT - 1] = number;
+  }
+
+  __device__ __forceinline__ Point point(Index x, Index y) const {
+    Point result = block;
+    unflatten<0, INNER_RANK>(x, result);
+    unflatten<INNER_RANK, OUTER_RANK>(y, result);
+    return result;
+  }
+
+  __device__ __forceinline__ Index x(int column) const { return origin[X] + local_x(column); }
+  __device__ __forceinline__ Index y(int row) const { return origin[Y] + local_y(row); }
+
+  __device__ __forceinline__ bool holds(Index x, Index y) const {
+    return x < space.extent[X] && y < space.extent[Y];
+  }
+
+  // The point of a thread's element. One past the edge repeats the last pack or row, so that loads
+  // need no branch; stores and reductions leave such elements out.
+  __device__ __forceinline__ Point source(int row, int column) const {
+    const Index pack = min(x(column - column % PACK), space.extent[X] - PACK);
+    return point(pack + column % PACK, min(y(row), space.extent[Y] - 1));
+  }
+
+  // How many of this thread's columns or rows lie inside the tensor. They are its first ones.
+  template <Along ALONG> __device__ __forceinline__ int count() const {
+    constexpr int STEP = ALONG == X ? THREADS_X * PACK : THREADS_Y;
+    constexpr int TILE = ALONG == X ? TILE_X : TILE_Y;
+    const Index left = space.extent[ALONG] - (ALONG == X ? x(0) : y(0));
+    const unsigned inside = unsigned(max(Index(0), min(left, Index(TILE))));
+    return int((inside + STEP - 1) / STEP) * (ALONG == X ? PACK : 1);
+  }
+};
+
+// Walks a tile along one group: for (Sweep<Y> step(tile); step.more(); step.advance()) ...
+// The first axis of the block group numbers the blocks that share the walk.
+template <Along ALONG> struct Sweep : Tile {
+  Index end;
+
+  __device__ __forceinline__ explicit Sweep(const Tile& tile) : Tile(tile) {
+    Index& share = block.at[INNER_RANK + OUTER_RANK];
+    origin[ALONG] = share * space.sweep;
+    share = 0;  // No other block walks these elements, so this one writes them.
+    end = origin[ALONG] + min(space.sweep, space.extent[ALONG] - origin[ALONG]);
+  }
+  __device__ __forceinline__ bool more() const { return origin[ALONG] < end; }
+  __device__ __forceinline__ void advance() { origin[ALONG] += ALONG == X ? TILE_X : TILE_Y; }
+};
+
+}  // namespace ck

@@ -1,0 +1,103 @@
+"""Chooses the shape of a block's tile, by a small cost model of a memory-bound kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+WARP = 32
+
+
+class Tiling(NamedTuple):
+    """The constants of tile.cuh: a block's threads, and the elements that each holds."""
+
+    threads_x: int
+    threads_y: int
+    columns: int
+    rows: int
+    pack: int
+
+    @property
+    def threads(self) -> int:
+        return self.threads_x * self.threads_y
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.threads_x * self.columns, self.threads_y * self.rows
+
+
+class Work(NamedTuple):
+    """What the choice depends on. An extent is None where it grows with the batch."""
+
+    extents: tuple[int | None, int | None]
+    pack: int
+    itemsize: int
+    elements: int  # How many a thread should hold: enough loads in flight, yet few registers.
+    resident: int | None  # The group, x or y, that one tile must cover.
+    swept: int | None
+    sweeps_alone: bool  # Whether one block does a whole sweep, so that blocks may be few.
+    state_words: int  # Of all reducers together.
+    per_column: int  # Operands that vary along x only: more rows share their loads.
+    per_row: int
+    turned_itemsize: int  # Of an operand that goes through shared memory, or 0.
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tiling(work: Work) -> Tiling:
+    return min(_candidates(work), key=lambda tiling: _cost(work, tiling))
+
+
+def _candidates(work: Work) -> Iterator[Tiling]:
+    most = max(work.elements, work.pack) if work.resident is None else 32
+    for threads in (256,) if work.resident is None else (256, 128, 512, 1024):
+        for threads_x in (2**power for power in range(threads.bit_length())):
+            for columns in range(work.pack, most + 1, work.pack):
+                for rows in range(1, most // columns + 1):
+                    tiling = Tiling(threads_x, threads // threads_x, columns, rows, work.pack)
+                    if work.resident is None or _covers(work, tiling, work.resident):
+                        yield tiling
+
+
+def _covers(work: Work, tiling: Tiling, group: int) -> bool:
+    return tiling.tile[group] >= (work.extents[group] or 1)
+
+
+def _cost(work: Work, tiling: Tiling) -> float:
+    """Time per useful element, where 1 is the speed of a copy. The weights come from an H100."""
+    held = tiling.columns * tiling.rows
+    cost = 1 + 0.15 * max(0.0, work.elements / held - 1) + 0.1 * max(0.0, held / work.elements - 1)
+    cost += 0.06 * abs(math.log2(tiling.threads / 256))
+    cost += 0.03 * work.per_column / tiling.rows + 0.05 * (1 + work.per_row) / tiling.columns
+
+    # Memory moves in sectors of 32 bytes and lines of 128, and likes longer runs still.
+    width, height = (min(t, e or t) for t, e in zip(tiling.tile, work.extents, strict=True))
+    if width != work.extents[0]:
+        cost += 16 / (width * work.itemsize)
+    if (lanes := tiling.threads_x * work.pack) < (work.extents[0] or math.inf):
+        cost += max(0.0, 32 / (lanes * work.itemsize) - 0.25)
+    if work.turned_itemsize:
+        cost += 0 if height == work.extents[1] else 32 / (height * work.turned_itemsize)
+        cost += 0.02 * (tiling.threads % tiling.tile[1] != 0)
+
+    threads, lengths = (tiling.threads_x, tiling.threads_y), (tiling.columns, tiling.rows)
+    for group in {work.resident, work.swept} - {None}:
+        assert group is not None
+        steps = min(8, math.ceil((work.extents[group] or 2**30) / tiling.tile[group]))
+        crosses_warps = threads[group] > (WARP if group == 0 else 1)
+        merges = 1 + (math.log2(threads[group]) + 4 * crosses_warps) / steps
+        cost += 0.04 * work.state_words * merges / lengths[group]
+        # A sweep keeps a state in registers for each of a thread's lines.
+        cost += 0.004 * work.state_words * lengths[1 - group] * (group == work.swept)
+
+    if work.sweeps_alone and work.swept is not None:
+        cost += tiling.tile[1 - work.swept] * (work.extents[work.swept] or 1) / 2**15
+
+    # Threads past the edge move no bytes, so they cost less than their share.
+    padding = math.prod(
+        math.ceil(extent / tile) * tile / extent
+        for tile, extent in zip(tiling.tile, work.extents, strict=True)
+        if extent is not None
+    )
+    return cost * (1 + 0.6 * (padding - 1))

@@ -1,0 +1,100 @@
+"""Trains through a chain: forward keeps the small statistics, and backward is another chain."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.autograd import needs_formula
+from bridge.modes import emulate
+from cupy_kernels.reductions.gradient import Gradient, NoGradientKernel, differentiate
+from cupy_kernels.reductions.ir import Chain
+from cupy_kernels.reductions.plan import Layout
+
+from .execute_formula import formula_backward
+from .execute_plan import Launcher, Signature, gradient_strides, layout_of, signature_of
+
+
+class Training:
+    """A chain's forward and backward kernels, for one layout and one set of wanted gradients."""
+
+    def __init__(self, chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool]) -> None:
+        self.chain, self.needs = chain, tuple(needs)
+        self.gradient = gradient_of(chain, tensors, needs)
+        keep = self.gradient.kept if self.gradient else []
+        self.reads = self.gradient.reads if self.gradient else _used_inputs(chain)
+        self.forward = Launcher(chain, list(map(layout_of, tensors)), tensors[0].device, keep)
+        self._backward: dict[Signature, Launcher] = {}
+
+    def backward(
+        self, reads: Sequence[Tensor], kept: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """Each input's gradient, or None."""
+        batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
+        if self.gradient is None or torch.is_grad_enabled() or batched or needs_formula():
+            return self._by_formula(reads, grads)
+        tensors = [*reads, *kept, *(grad.resolve_neg() for grad in grads)]
+        signature = signature_of(tensors)
+        launcher = self._backward.get(signature)
+        if launcher is None:
+            layouts = list(map(layout_of, tensors))
+            for slot, (strides, _) in enumerate(self.forward.kept_layouts, start=len(reads)):
+                layouts[slot] = Layout(strides, layouts[slot].alignment)
+            launcher = Launcher(self.gradient.chain, layouts, self.forward.device)
+            self._backward[signature] = launcher
+        # The caller may have left emulate() since the forward pass.
+        with nullcontext() if grads[0].is_cuda else emulate():
+            found = dict(zip(self.gradient.reached, launcher(tensors)[0], strict=True))
+        return [found.get(index) for index in range(len(self.needs))]
+
+    def _by_formula(self, reads: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
+        saved = dict(zip(self.reads, reads, strict=True))
+        inputs = [saved[i] if i in saved else self._stand_in(i) for i in range(len(self.needs))]
+        return formula_backward(self.chain, inputs, self.needs, grads)
+
+    def _stand_in(self, index: int) -> Tensor:
+        """For an input that was not saved, because no gradient depends on its values."""
+        node = self.chain.inputs[index]
+        one = torch.ones((), dtype=getattr(torch, node.detail), device=self.forward.device)
+        return one.expand(node.shape)
+
+
+def gradient_of(chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool]) -> Gradient | None:
+    """The backward chain, or None if torch has to stand in for it."""
+    wanted = {i: gradient_strides(tensor) for i, tensor in enumerate(tensors) if needs[i]}
+    try:
+        return differentiate(chain, wanted)
+    except NoGradientKernel:
+        return None
+
+
+def _used_inputs(chain: Chain) -> list[int]:
+    used = set(Chain(chain.inputs, chain.outputs).nodes)
+    return [index for index, node in enumerate(chain.inputs) if node in used]
+
+
+class ChainFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, training: Training, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, kept = training.forward(tensors)
+        ctx.training = training
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[tensors[index] for index in training.reads], *kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        training, saved = ctx.training, ctx.saved_tensors
+        device, count = training.forward.device, len(training.reads)
+        # An unused output's zeros take no memory.
+        grads = [
+            torch.zeros((), dtype=getattr(torch, dtype), device=device).expand(node.shape)
+            if grad is None
+            else grad
+            for grad, (node, dtype, _) in zip(given, training.chain.outputs, strict=True)
+        ]
+        return None, *training.backward(saved[:count], saved[count:], grads)
