@@ -130,7 +130,8 @@ def _host() -> Callable[[], Row]:
 
     def measure() -> Row:
         calls = {"launch": lambda: add(4, 256, (a, b, out, 1024)), "add": lambda: torch.add(a, b)}
-        setup = "import models; flow = models.PlanarFlow(32, 8).cuda(); z = torch.randn(1024, 32).cuda()"
+        setup = "import models; flow = models.PlanarFlow(32, 8).cuda()"
+        setup += "; z = torch.randn(1024, 32, device='cuda')"
         times = _times(bridge.bench(calls, seconds=0.2))
         return {**times, "first call s": first_call_seconds(setup, "flow(z)")}
 

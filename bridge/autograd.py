@@ -60,7 +60,7 @@ class FusedOp:
         if needs_formula():
             return self.in_torch(tensors, options)
         if save:
-            return _Function.apply(self, options, *tensors)
+            return _apply(self, options, *tensors)
         outputs = self.allocate(tensors, options, False)
         self.forward(tensors, options, outputs)
         return outputs
@@ -75,10 +75,10 @@ class FusedOp:
 
 def is_traced() -> bool:
     """Tell whether ``make_fx`` or a fake-tensor mode is recording torch calls."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
     keys = torch._C._TorchDispatchModeKey
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
-        torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
-    )
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
 
 
 def needs_formula() -> bool:
@@ -122,6 +122,10 @@ class _Function(torch.autograd.Function):
         with _emulated_if_cpu(tensors[0]):
             grads = [grad.resolve_neg() for grad in grads]
             return None, None, *op.backward(tensors, ctx.options, kept, grads, needs)
+
+
+# Function.apply's Python half only prepares for torch.func, which never gets this far.
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
 
 
 def _formula_backward(
@@ -188,7 +192,7 @@ def _(
     grads: list[Tensor],
     needs: list[bool],
 ) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, need in zip(tensors, needs, strict=True) if need]
+    return [t.new_empty(size=t.shape) for t, need in zip(tensors, needs, strict=True) if need]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

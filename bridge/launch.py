@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from cupy_kernels.runtime.arguments import Strided, bind, extents
 from cupy_kernels.runtime.device import CPU, Device, get_device
@@ -16,6 +15,7 @@ from cupy_kernels.runtime.source import Define, Source
 
 from . import tensors
 from .modes import Launch, observers, state
+from .shortcut import make_shortcut
 from .tensors import DTYPE_NAME as DTYPE_NAME
 
 
@@ -24,7 +24,9 @@ def launch(
 ) -> None:
     """Check ``args`` against the kernel's signature, and launch where the tensors are."""
     build = kernel.build
-    values, device, written = bind(build.signature, args, tensors)
+    if build.shortcut is None:
+        build.shortcut = make_shortcut(build.signature)
+    values, device, written = build.shortcut(args) or bind(build.signature, args, tensors)
     grid, block = check_grid(grid), check_block(block)
     if device is None:
         device = _default_device()
@@ -42,11 +44,13 @@ def launch(
         else:
             with torch.cuda.device(device):
                 build.launch(device, stream, grid, block, values, shared_mem)
-    increment_version(written)
+    torch._C._increment_version(written)  # What autograd.graph.increment_version wraps.
     if observers:
         where = torch.device("cpu") if device == CPU else torch.device("cuda", device)
+        arrays = [arg.array if type(arg) is Strided else arg for arg in args]
+        nbytes = sum(array.nbytes for array in arrays if isinstance(array, torch.Tensor))
         for observer in tuple(observers):
-            observer(Launch(kernel.name, kernel, grid, block, shared_mem, where))
+            observer(Launch(kernel.name, kernel, grid, block, shared_mem, where, nbytes))
 
 
 def run(plan: Plan, *args: Any) -> None:

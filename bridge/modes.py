@@ -12,7 +12,7 @@ from cupy_kernels.runtime.kernel import Kernel
 
 
 class Launch(NamedTuple):
-    """The record of one kernel launch."""
+    """The record of one kernel launch. ``nbytes`` is the size of all its tensors."""
 
     name: str
     kernel: Kernel
@@ -20,6 +20,7 @@ class Launch(NamedTuple):
     block: Triple
     shared_mem: int
     device: torch.device
+    nbytes: int
 
 
 class _ThreadState(threading.local):

@@ -15,14 +15,15 @@ SOURCE = Path(__file__).with_suffix(".cu")
 MAX_DIM = 32768
 
 # Bytes of a tile per thread. Backward holds two tiles.
-_FORWARD_TILE_BYTES = 192
+_FORWARD_TILE_BYTES = 256
 _BACKWARD_TILE_BYTES = 160
 _FORWARD_BLOCK = 256
 _BACKWARD_BLOCK = 128
 # Beyond this, deriving the table in each block costs more than a launch, and costs occupancy.
-_SHARED_TABLE_BYTES = 64 * 1024
-# Enough to even out the blocks' ends, and few enough to spread the cost of the table.
-_FORWARD_BLOCKS_PER_MULTIPROCESSOR = 32
+_SHARED_TABLE_BYTES = 72 * 1024
+# Many short blocks stream memory best, but each derives the table, and that must stay cheap.
+_FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR = 512 * 1024
+_DEEP = 16  # Beyond this many layers, arithmetic binds.
 _BACKWARD_THREADS_PER_MULTIPROCESSOR = 512
 _BACKWARD_SCRATCH_BYTES = 256 * 2**20
 
@@ -65,13 +66,16 @@ def forward_pass(stack: Stack) -> Pass:
     tile = _tile(stack, _FORWARD_TILE_BYTES, sums_columns=False)
     block = tile.team if tile.team > WARP else _FORWARD_BLOCK
     table = _table_size(stack, tile)
-    in_shared = _table_in_shared(stack, table)
+    in_shared = tile.team == WARP and _table_in_shared(stack, table)
+    shared_mem = table * _word(stack) if in_shared else 0
+    affordable = _FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR // max(shared_mem, 1)
+    blocks = min(affordable // 4 * 4, 12 if in_shared and stack.layers > _DEEP else 64)
     return Pass(
         _kernel("planar_forward", stack, tile, block, in_shared),
         block,
-        table * _word(stack) if in_shared else 0,
+        shared_mem,
         block // tile.team * tile.height,
-        stack.device.multiprocessors * _FORWARD_BLOCKS_PER_MULTIPROCESSOR,
+        stack.device.multiprocessors * blocks,
         None if in_shared else _per_layer("planar_prepare", stack, tile),
         table,
     )
@@ -85,8 +89,9 @@ def backward_pass(stack: Stack) -> Pass:
     table, word = _table_size(stack, tile), _word(stack)
     work = stack.layers * (2 * tile.kept + 2 + 2 * tile.owned) * block
     room = stack.device.shared_per_block - 4096  # The rest is for the tile's static arrays.
-    work_in_shared = work * word <= room // max(1, 256 // block)
-    table_in_shared = _table_in_shared(stack, table) and (table + work) * word <= room // 2
+    work_in_shared = work * word <= room // max(1, _BACKWARD_BLOCK // block)
+    # The table joins the sums in shared memory only where it crowds out few blocks.
+    table_in_shared = work_in_shared and 4 * table <= work and (table + work) * word <= room
     shared_mem = (table * table_in_shared + work * work_in_shared) * word
 
     resident = min(_BACKWARD_THREADS_PER_MULTIPROCESSOR // block, room // max(shared_mem, 1))

@@ -54,7 +54,8 @@ def choose_tile(columns: int, itemsize: int, budget: int, sums_columns: bool) ->
     packs = [pack for pack in (1, 2, 4) if columns % pack == 0 and pack * itemsize <= 16]
     tiles = [RowTile(columns, *rest) for rest in itertools.product(packs, _POWERS, _POWERS[:5])]
     # More owned rows would only take registers, and leave small batches too few warps.
-    tiles = [tile for tile in tiles if tile.owned <= 2]
+    tiles = [tile for tile in tiles if tile.owned == 1 or (tile.items <= 4 and not sums_columns)]
+    tiles = [tile for tile in tiles if tile.owned <= 4]
     return min(
         tiles,
         key=lambda tile: (
@@ -65,18 +66,18 @@ def choose_tile(columns: int, itemsize: int, budget: int, sums_columns: bool) ->
 
 
 def _instructions(tile: RowTile, itemsize: int, sums_columns: bool) -> float:
-    """Estimate one thread's instructions per layer. A shuffle or a shared load counts as four."""
+    """Estimate one thread's instructions per layer. A shuffle counts as four."""
     elements, packs = tile.items * tile.rows, tile.items // tile.pack
-    vector = 4 * packs * max(1, tile.pack * tile.width // WARP)
+    vector = 2 * tile.items + 2 * packs  # Measured: a broadcast saves no shared-memory time.
     spread = 4 * tile.rows if tile.width > 1 and tile.rows > 1 else 0
     dot = _scatter(tile.rows, tile.width) + (20 + 3 * tile.lanes // WARP) * (tile.lanes > WARP)
     total: float = 2 * elements + 2 * vector + dot + spread + 30 * tile.owned + 10
     if sums_columns:
         columns = _scatter(tile.items, WARP // tile.width) + 12 * tile.kept
         total += 2 * elements + vector + 3 * spread + 2 * columns + 30 * tile.owned
-    # Loads and stores, over a typical eight layers; those under a 32-byte sector are repeated.
+    # Loads and stores, over a typical eight layers; runs under two 32-byte sectors are repeated.
     run = min(tile.pack * tile.lanes, tile.columns) * itemsize
-    repeats = min(max(1.0, 32 / run), packs)
+    repeats = min(max(1.0, 64 / run), packs)
     return total + 2 * packs * tile.rows * repeats
 
 

@@ -20,14 +20,14 @@ _FORMAT = {
     **{"int8": "b", "int16": "h", "int32": "i", "int64": "q"},
     **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
 }
-_RANGE = {
+RANGE = {
     name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in _FORMAT if "int" in name
 } | {"bool": (0, 1)}
-_LARGEST = {
+LARGEST = {
     "float16": 65504.0,
     "bfloat16": 3.3895313892515355e38,
     "float32": float(np.finfo("float32").max),
-    "float64": math.inf,
+    "float64": float(np.finfo("float64").max),
 }
 
 
@@ -130,7 +130,7 @@ def _scalar(parameter: Parameter, arg: Any) -> int | float:
             if not isinstance(arg, (numbers.Integral, np.bool_)):
                 raise TypeError(f"expected an integer, got {type(arg).__name__}")
             arg = int(arg)
-        lowest, highest = _RANGE[dtype]
+        lowest, highest = RANGE[dtype]
         if not lowest <= arg <= highest:
             raise OverflowError(f"{arg} is out of range, which is {lowest} to {highest}")
         return arg
@@ -138,7 +138,7 @@ def _scalar(parameter: Parameter, arg: Any) -> int | float:
         if not isinstance(arg, numbers.Real):
             raise TypeError(f"expected a number, got {type(arg).__name__}")
         arg = float(arg)
-    if _LARGEST[dtype] < abs(arg) < math.inf:
+    if LARGEST[dtype] < abs(arg) < math.inf:
         raise OverflowError(f"{arg} is out of range for {dtype}")
     return _bfloat16_bits(arg) if dtype == "bfloat16" else arg
 
@@ -155,7 +155,7 @@ def _layout(
     shape, strides = array.shape, library.strides(array)
     if len(shape) != parameter.rank:
         raise ValueError(f"expected {parameter.rank} axes, got shape {tuple(shape)}")
-    if not (contiguous or parameter.const) and _overlaps(shape, strides):
+    if not (contiguous or parameter.const) and overlaps(shape, strides):
         raise ValueError(
             f"the kernel may write to it, but its elements overlap (shape {tuple(shape)}, "
             f"strides {tuple(strides)}); if the kernel only reads it, declare it const"
@@ -163,7 +163,8 @@ def _layout(
     return (*shape, *strides)
 
 
-def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Tell whether two elements of this layout may share an address."""
     reach = 0
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride <= reach:

@@ -21,10 +21,10 @@ class _ArgumentBuffer(threading.local):
     """The driver's array of argument pointers. Launching drops the GIL, so each thread has one."""
 
     def __init__(self, offsets: Sequence[int], size: int) -> None:
-        self.data = (ctypes.c_longdouble * (size // 16 + 1))()  # Aligned to 16 bytes.
-        start = ctypes.addressof(self.data)
+        data = (ctypes.c_longdouble * (size // 16 + 1))()  # Aligned to 16 bytes.
+        start = ctypes.addressof(data)
         self.pointers = (ctypes.c_void_p * len(offsets))(*(start + at for at in offsets))
-        self.address = ctypes.addressof(self.pointers)
+        self.data_and_pointers = data, ctypes.addressof(self.pointers)
 
 
 class _Loaded:
@@ -51,13 +51,20 @@ class Build:
         self._buffer = _ArgumentBuffer(offsets, struct.calcsize(layout))
         self._loaded: dict[int, _Loaded] = {}
         self._emulated: Any = None
+        self.shortcut: Any = None  # For a faster `bind`, made by whoever launches this build.
 
     def raw(self, device: int) -> Any:
         """Return the ``cupy.RawKernel`` for GPU ``device``."""
         return (self._loaded.get(device) or self._load(device)).raw
 
     def launch(
-        self, device: int, stream: int, grid: Triple, block: Triple, values: list[Any], shared: int
+        self,
+        device: int,
+        stream: int,
+        grid: Triple,
+        block: Triple,
+        values: Sequence[Any],
+        shared: int,
     ) -> None:
         """Launch on ``device``, which must be the current one.
 
@@ -67,10 +74,10 @@ class Build:
         loaded = self._loaded.get(device) or self._load(device)
         if type(shared) is not int or not 0 <= shared <= loaded.shared_limit:
             self._allow_shared(device, shared)
-        buffer = self._buffer
-        self._pack(buffer.data, 0, *values)
+        data, pointers = self._buffer.data_and_pointers
+        self._pack(data, 0, *values)
         try:
-            loaded.launch(loaded.function, *grid, *block, shared, stream, buffer.address, 0)
+            loaded.launch(loaded.function, *grid, *block, shared, stream, pointers, 0)
         except load_cupy().cuda.driver.CUDADriverError as error:
             check_process()
             if error.status != _INVALID_CONTEXT:
@@ -80,13 +87,13 @@ class Build:
                 ) from None
             # A new thread has no context until its first runtime call.
             load_cupy().cuda.runtime.setDevice(device)
-            loaded.launch(loaded.function, *grid, *block, shared, stream, buffer.address, 0)
+            loaded.launch(loaded.function, *grid, *block, shared, stream, pointers, 0)
 
     def emulate(
         self,
         grid: Triple,
         block: Triple,
-        values: list[Any],
+        values: Sequence[Any],
         shared: int,
         buffers: Sequence[tuple[int, int, str]],
     ) -> None:
@@ -96,8 +103,9 @@ class Build:
             from ..emulator import build
 
             self._emulated = build(self.program)
-        self._pack(self._buffer.data, 0, *values)
-        self._emulated.launch(grid, block, self._buffer.address, shared, buffers)
+        data, pointers = self._buffer.data_and_pointers
+        self._pack(data, 0, *values)
+        self._emulated.launch(grid, block, pointers, shared, buffers)
 
     def _load(self, device: int) -> _Loaded:
         check_process()

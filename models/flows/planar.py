@@ -34,7 +34,10 @@ def planar_flow(
     check_tensors("z", z, {"w": w, "u": u, "b": b})
     _check_eps(eps)
     shape = w.shape
-    if len(shape) < 2 or u.shape[-2:] != shape[-2:] or b.shape[-1:] != shape[-2:-1]:
+    shared = len(shape) == 2 and u.shape == shape and b.shape == (shape[0],)
+    if not shared and (
+        len(shape) < 2 or u.shape[-2:] != shape[-2:] or b.shape[-1:] != shape[-2:-1]
+    ):
         raise ValueError(
             "w and u must have shape (..., K, D) and b (..., K), got "
             f"{tuple(shape)}, {tuple(u.shape)} and {tuple(b.shape)}"
@@ -47,7 +50,7 @@ def planar_flow(
         raise ValueError(
             f"w needs at least one layer and a dim from 1 to {MAX_DIM}: {tuple(shape)}"
         )
-    if len(shape) > 2 or u.ndim > 2 or b.ndim > 1:
+    if not shared:
         return planar_per_sample(z, w, u, b, float(eps), bool(inverse))
     return planar_shared(tensors, (float(eps), bool(inverse)))
 

@@ -1,7 +1,7 @@
 """Launches the planar stack whose weights all rows share."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,16 +19,22 @@ Options = tuple[float, bool]
 
 
 @functools.cache
-def _stack(
-    shape: torch.Size, dtype: torch.dtype, parameters: torch.dtype, inverse: bool, device: int
-) -> planar.Stack:
+def _plan(
+    direction: Callable[[planar.Stack], planar.Pass],
+    shape: torch.Size,
+    dtype: torch.dtype,
+    parameter_dtype: torch.dtype,
+    inverse: bool,
+    device: int,
+) -> tuple[planar.Stack, planar.Pass]:
     layers, dim = shape
-    names = DTYPE_NAME[dtype], DTYPE_NAME[parameters]
-    return planar.Stack(dim, layers, *names, inverse, get_device(device))
+    names = DTYPE_NAME[dtype], DTYPE_NAME[parameter_dtype]
+    stack = planar.Stack(dim, layers, *names, inverse, get_device(device))
+    return stack, direction(stack)
 
 
 def _scratch(z: Tensor, *shape: int) -> Tensor:
-    return z.new_empty(shape, dtype=compute_type(z.dtype))
+    return z.new_empty(size=shape, dtype=compute_type(z.dtype))
 
 
 def _as_rows(tensor: Tensor, dim: int) -> Tensor:
@@ -52,15 +58,14 @@ def _layers(
 def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> tuple[Tensor, ...]:
     z, w = tensors[:2]
     y = torch.empty_like(z, memory_format=torch.contiguous_format)
-    log_det = z.new_empty(z.shape[:-1])
+    log_det = z.new_empty(size=z.shape[:-1])  # By keyword: torch parses that in half the time.
     return (y, log_det, _scratch(z, w.shape[0], log_det.numel())) if save else (y, log_det)
 
 
 def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
     z, w = tensors[:2]
     eps, inverse = options
-    stack = _stack(w.shape, z.dtype, w.dtype, inverse, z.get_device())
-    plan = planar.forward_pass(stack)
+    stack, plan = _plan(planar.forward_pass, w.shape, z.dtype, w.dtype, inverse, z.get_device())
     y, log_det = outputs[:2]
     activations = outputs[2] if len(outputs) > 2 else None
     layers = _layers(plan, tensors, eps)
@@ -77,10 +82,9 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     z, w = tensors[:2]
     eps, inverse = options
-    stack = _stack(w.shape, z.dtype, w.dtype, inverse, z.get_device())
-    plan = planar.backward_pass(stack)
+    stack, plan = _plan(planar.backward_pass, w.shape, z.dtype, w.dtype, inverse, z.get_device())
     blocks, columns = plan.grid(grads[1].numel()), stack.layers * (2 * stack.dim + 2)
-    grad_z = z.new_empty(z.shape) if needs[0] else None
+    grad_z = z.new_empty(size=z.shape) if needs[0] else None
     shares = _scratch(z, blocks, columns) if any(needs[1:]) else None
     workspace = _scratch(z, blocks, plan.workspace_size) if plan.workspace_size else None
     w, u, b, prepared = _layers(plan, tensors, eps)
@@ -93,7 +97,7 @@ def _backward(
 
     sums = _scratch(z, columns)
     run(partials.sum_plan(columns, compute_dtype(stack.dtype)), shares, sums, blocks, columns)
-    found = [w.new_empty(parameter.shape) for parameter in (w, u, b)]
+    found = [torch.empty_like(parameter) for parameter in (w, u, b)]
     run(planar.finish_plan(stack), w, u, sums, *found)
     return grad_z, *(grad if need else None for grad, need in zip(found, needs[1:], strict=True))
 

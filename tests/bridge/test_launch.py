@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import threading
 
@@ -7,6 +8,10 @@ import torch
 from support import run_python
 
 import bridge
+from bridge import tensors
+from bridge.shortcut import make_shortcut
+from cupy_kernels.runtime.arguments import bind
+from cupy_kernels.runtime.signature import SCALAR
 
 SOURCE = """
 #include "shared.cuh"
@@ -120,6 +125,29 @@ def test_bad_arguments_are_refused_by_name(scale, x, spoil, error, message):
 def test_bad_launch_shapes(scale, x, grid, block, shared_mem, error, message):
     with pytest.raises(error, match=message):
         scale(grid, block, (x, x, 2.0, 24), shared_mem=shared_mem)
+
+
+@pytest.mark.parametrize("name", ["scale", "gather", "echo<bool>", "echo<double>"])
+def test_the_shortcut_accepts_only_what_the_full_checks_do(x, name):
+    signature = bridge.kernel(SOURCE, name).signature
+    shortcut, accepted = make_shortcut(signature), 0
+    arrays = [x, x.T, x[0], x[:0], x[:1].expand(3, 6), x.double(), x > 0, torch._neg_view(x)]
+    arrays += [
+        x.cpu(),
+        x.to("meta"),
+        x.to_sparse(),
+        torch.nn.Parameter(x),
+        bridge.strided(x.T),
+        None,
+    ]
+    numbers = [1, True, 2**31, 0.5, 1e39, float("nan"), None]
+    choices = [numbers if p.kind == SCALAR else arrays for p in signature.parameters]
+    for args in itertools.product(*choices):
+        if quick := shortcut(args):
+            values, where, written = bind(signature, args, tensors)
+            assert (*quick[:2], [*map(id, quick[2])]) == (values, where, [*map(id, written)])
+            accepted += 1
+    assert accepted
 
 
 def test_an_empty_grid_launches_nothing(scale, x):
