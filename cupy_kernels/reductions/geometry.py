@@ -151,8 +151,7 @@ class Geometry:
 
     def _typical_extent(self, group: int) -> int | None:
         axes = self.groups[group]
-        merges = any(r.kind == "merge" for r in self.grouping.reductions)
-        if merges and group == self.grouping.swept:
+        if self.grouping.trace.merges and group == self.grouping.swept:
             return typical_volume(axes)
         return None if any(axis.batched for axis in axes) else volume(axes)
 
@@ -183,10 +182,12 @@ class Geometry:
                 strides[axis] = parts * buffer.strides[0]
                 parts *= axis.size
         buffer.shape = (parts, *buffer.shape[1:])
-        # About 2^18 states are left in all, and each stands for many elements.
+        # Up to 2^20 states are left in all, and each stands for many elements.
         kept = min(typical_volume(reduction.axes), 16 * fixed_volume(reduction.axes))
-        reduced = typical_volume(reduction.reduced)
-        buffer.typical_parts = max(1, min(2**18 // kept, reduced // 64, 4096))
+        most = (
+            4096 if any(a.batched for a in reduction.reduced) else volume(reduction.reduced) // 64
+        )
+        buffer.typical_parts = max(1, min(2**20 // kept, most, 4096))
         return Operand(buffer, strides, is_partial=True)
 
     def _merged(self, axes: Sequence[Axis]) -> list[list[Axis]]:

@@ -15,6 +15,7 @@ forward keeps. It recomputes everything else. It uses these ops beside those of 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -98,9 +99,7 @@ class _Tape(Builder):
             return
         padded = (1,) * (len(gradient.shape) - len(node.shape)) + node.shape
         dims = [dim for dim, size in enumerate(gradient.shape) if size != padded[dim]]
-        gradient = self.reshape(
-            self.reduce("sum", gradient, dims) if dims else gradient, node.shape
-        )
+        gradient = self.reshape(self._sum(gradient, dims) if dims else gradient, node.shape)
         earlier = self.gradients.get(node)
         self.gradients[node] = gradient if earlier is None else self.add(earlier, gradient)
 
@@ -126,6 +125,27 @@ class _Tape(Builder):
                 self.give(x, self.cast(g, node.detail))
             case _:
                 raise NotImplementedError(f"no gradient for {node}")
+
+    def _sum(self, x: Node, dims: Sequence[int]) -> Node:
+        """Takes constant factors out of the sum. The four sums of a batch norm then become two."""
+
+        def is_constant(factor: Node) -> bool:
+            padded = (1,) * (len(x.shape) - len(factor.shape)) + factor.shape
+            return all(padded[dim] == 1 for dim in dims)
+
+        def split(product: Node, depth: int) -> tuple[Node, list[Node]]:
+            """The part of a product that varies along dims, and its constant factors."""
+            if product.op != "pointwise" or product.detail not in ("mul", "neg") or depth > 4:
+                return product, []
+            factors = [*product.args, *([self.constant(-1)] if product.detail == "neg" else [])]
+            parts = [split(factor, depth + 1) for factor in factors if not is_constant(factor)]
+            constants = [*filter(is_constant, factors), *(c for _, more in parts for c in more)]
+            return functools.reduce(self.mul, (varying for varying, _ in parts)), constants
+
+        varying, constants = split(x, 0)
+        if varying.shape != x.shape:
+            varying, constants = x, []
+        return functools.reduce(self.mul, constants, self.reduce("sum", varying, dims))
 
     def _of_pointwise(self, node: Node, index: int, g: Node) -> Node:
         # Arithmetic is spelled out, so that backward does not keep an operand that it never reads.

@@ -52,9 +52,13 @@ class Operand:
 
 
 class Grouping:
-    """The axes of a trace in three groups, each fastest first; see tile.cuh."""
+    """The axes of a trace in three groups, each fastest first; see tile.cuh.
 
-    def __init__(self, trace: Trace, real_size: int) -> None:
+    With `prefer_partial`, only short reductions are swept: partial ones can share a kernel with
+    others that run over different axes.
+    """
+
+    def __init__(self, trace: Trace, real_size: int, prefer_partial: bool) -> None:
         self.trace = trace
         self.reads = {value: _operand(value) for value in trace.values if _is_operand(value)}
         self.writes = {
@@ -70,7 +74,7 @@ class Grouping:
         self.swept: int | None = None
         self.inner: list[Axis] = []
         self.outer: list[Axis] = []
-        self._real_size = real_size
+        self._real_size, self._prefer_partial = real_size, prefer_partial
         self._group()
         self.block = [axis for axis in self.order if axis not in (*self.inner, *self.outer)]
 
@@ -142,9 +146,9 @@ class Grouping:
             along = self._runs_along(axes, shortest=32)
             taps = max((math.prod(o.steps.values()) for o in self.operands), default=1)
             size = typical_volume(axes) * taps
-            if first.kind == "reduce" and (
-                _is_batched(axes) or size > (SWEPT_ALONG if along else SWEPT_ACROSS)
-            ):
+            longest = SWEPT_ALONG if along else SWEPT_ACROSS
+            longest = LOOPLESS_ACROSS if self._prefer_partial else longest
+            if first.kind == "reduce" and (_is_batched(axes) or size > longest):
                 raise MustStore(first.node)
             short = size <= (LOOPLESS_ALONG if along else LOOPLESS_ACROSS)
             resident = short and self._fits_in_tile(first)
@@ -188,6 +192,9 @@ class Grouping:
         elif others:
             self.swept = Y
             self.outer = self._take_outer(others)
+        elif self.order[0] in common:
+            self.swept, self.inner = X, self._sorted(common, turned=False)
+            self.outer = self._take_outer([axis for axis in self.order if axis not in common])
         else:
             raise MustStore(self.partials[-1].node)
 

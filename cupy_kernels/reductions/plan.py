@@ -16,7 +16,7 @@ from ..runtime.source import Source
 from .generate import generate
 from .ir import Chain, Node, Shape, dense_strides
 from .memory import Buffer, Stored, Target
-from .schedule import Schedule
+from .schedule import best_schedule
 
 # A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
 # its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
@@ -68,7 +68,7 @@ def plan_chain(
         node: Stored(inputs[node], layout.strides)
         for node, layout in zip(chain.inputs, layouts, strict=True)
     }
-    schedule = Schedule(given, targets, keep, chain.compute_dtype, device)
+    schedule = best_schedule(given, targets, keep, chain.compute_dtype, device)
 
     slots: dict[Buffer, int] = {}
     for buffer in (*inputs.values(), *(target.buffer for target in outputs)):
@@ -78,7 +78,7 @@ def plan_chain(
         is_last = geometry is schedule.kernels[-1]
         code = generate(geometry, [inputs[node] for node in chain.counters if is_last], backwards)
         # Each large pass starts where the one before it ended, which is still in the L2 cache.
-        if not any(reduction.kind == "merge" for reduction in geometry.grouping.reductions):
+        if not geometry.grouping.trace.merges:
             backwards = not backwards
         kernel = _kernel(code.name, code.text)
         plan = Plan(kernel, geometry.blocks, geometry.tiling.threads, geometry.shared_bytes)

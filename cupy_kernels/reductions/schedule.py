@@ -18,6 +18,26 @@ from .ir import REDUCERS, Node, Shape, dense_strides, stored_dtype
 from .memory import Buffer, Stored, Target, state_key
 from .trace import POOLS, Memory, MustStore, Trace
 
+# The bytes that move in the time that one more launch takes.
+_LAUNCH_BYTES = 2**22
+
+
+def best_schedule(
+    given: Mapping[Node, Stored],
+    targets: Sequence[Target],
+    keep: Sequence[Node],
+    real: str,
+    device: Device,
+) -> Schedule:
+    """Where some reductions are partial and others are not, all partial may take fewer passes."""
+    schedules = [Schedule(given, targets, keep, real, device)]
+    groupings = [kernel.grouping for kernel in schedules[0].kernels]
+    if any(g.partials for g in groupings) and any(
+        g.reductions and not (g.partials or g.trace.merges) for g in groupings
+    ):
+        schedules.append(Schedule(given, targets, keep, real, device, prefer_partial=True))
+    return min(schedules, key=Schedule.cost)
+
 
 class Schedule:
     """The kernels that compute `targets` from what is `given`.
@@ -32,7 +52,9 @@ class Schedule:
         keep: Sequence[Node],
         real: str,
         device: Device,
+        prefer_partial: bool = False,
     ) -> None:
+        self._prefer_partial = prefer_partial
         self._real, self._device = real, device
         self._given, self._keep = given, keep
         to_store = set(keep)
@@ -50,16 +72,23 @@ class Schedule:
             to_store |= repeated
         self.kernels = self._join()
 
+    def cost(self) -> int:
+        """About how many bytes move, at the typical batch size."""
+        return sum(
+            _LAUNCH_BYTES + sum(o.weight for o in kernel.grouping.operands if not o.is_partial)
+            for kernel in self.kernels
+        )
+
     def _geometry(self, trace: Trace) -> Geometry:
         """Also gives a layout to the scratch that has none yet."""
         real_size = ITEMSIZE[self._real]
-        grouping = Grouping(trace, real_size)
+        grouping = Grouping(trace, real_size, self._prefer_partial)
         unplaced = [t for t in trace.targets if t.buffer.strides is None and not t.partial]
         for target in unplaced:
             target.buffer.strides = grouping.natural_strides(target)
-        return Geometry(
-            Grouping(trace, real_size) if unplaced else grouping, real_size, self._device
-        )
+        if unplaced:
+            grouping = Grouping(trace, real_size, self._prefer_partial)
+        return Geometry(grouping, real_size, self._device)
 
     def _realize(self, target: Target, or_split: bool = False) -> bool:
         """Adds the pass that writes `target`, after those that it needs. False if it gave up."""
@@ -165,14 +194,14 @@ class Schedule:
     def _joined(self, first: Trace, second: Trace) -> Trace | None:
         """One trace for both, if that saves reading something twice or a launch of a merge."""
         written = {target.buffer for target in first.targets if target.buffer.role != "in"}
-        merges = all(any(v.kind == "merge" for v in t.values) for t in (first, second))
-        if not (merges or second.reads & (first.reads | written)):
+        if not ((first.merges and second.merges) or second.reads & (first.reads | written)):
             return None
         # States are merged across blocks, so they cannot be read by the kernel that leaves them.
         if any(buffer.role == "states" for buffer in second.reads & written):
             return None
-        size = volume(first.axes)
-        if volume(self._traced_again(second).axes) != size:
+        # A small result is not worth a place in a large kernel, but it can follow a merge.
+        sizes = {volume(first.axes), first.targets[0].node.numel if first.merges else None}
+        if volume(self._traced_again(second).axes) not in sizes:
             return None
         for targets in (first.targets + second.targets, second.targets + first.targets):
             if geometry := self._fitted(targets, (first.reads | second.reads) - written):

@@ -51,7 +51,8 @@ def choose_tiling(work: Work) -> Tiling:
 
 def _candidates(work: Work) -> Iterator[Tiling]:
     most = max(work.elements, work.pack) if work.resident is None else 32
-    for threads in (256,) if work.resident is None else (256, 128, 512, 1024):
+    is_free = work.resident is None and not work.sweeps_alone
+    for threads in (256,) if is_free else (256, 128, 512, 1024):
         for threads_x in (2**power for power in range(threads.bit_length())):
             for columns in range(work.pack, most + 1, work.pack):
                 for rows in range(1, most // columns + 1):
@@ -92,7 +93,9 @@ def _cost(work: Work, tiling: Tiling) -> float:
         cost += 0.004 * work.state_words * lengths[1 - group] * (group == work.swept)
 
     if work.sweeps_alone and work.swept is not None:
-        cost += tiling.tile[1 - work.swept] * (work.extents[work.swept] or 1) / 2**15
+        # Many blocks with few steps each, since every step waits for memory.
+        length = work.extents[work.swept] or 1
+        cost += length * (tiling.tile[1 - work.swept] / 2**16 + 0.03 / tiling.tile[work.swept])
 
     # Threads past the edge move no bytes, so they cost less than their share.
     padding = math.prod(

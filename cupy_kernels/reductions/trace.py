@@ -102,6 +102,10 @@ class Trace:
         return leaves(self._axes)
 
     @property
+    def merges(self) -> bool:
+        return any(value.kind == "merge" for value in self.values)
+
+    @property
     def reads(self) -> set[Buffer]:
         return {value.detail[0] for value in self.values if value.kind == "read"}
 
@@ -113,9 +117,8 @@ class Trace:
     def _place(self, node: Node) -> Placement:
         """Fits a further target onto the axes of the first."""
         placement = self._infer(node, {})
-        if placement is None:
-            alike = (v.placement for v in self.values if v.node.shape == node.shape)
-            placement = next((p for p in alike if _is_outside_windows(p)), None)
+        if placement is None and node.numel == self.targets[0].node.numel:
+            placement = regroup(flattened(self.placements[0]), node.shape)
         if placement is None or len(set(flattened(placement))) < len(flattened(placement)):
             raise MustStore(node)
         return placement
