@@ -78,7 +78,9 @@ def draw(stack: Stack, rows: int) -> list[Tensor]:
     return [tensor.requires_grad_() for tensor in (_normal(rows, stack.dim), *weights)]
 
 
-def step(function: Function, tensors: Sequence[Tensor], upstream: Sequence[Tensor]) -> Any:
+def step(
+    function: Callable[..., Any], tensors: Sequence[Tensor], upstream: Sequence[Tensor]
+) -> Any:
     """Run forward, and backward for every tensor."""
     return torch.autograd.grad(function(*tensors), tensors, upstream)
 
@@ -103,6 +105,9 @@ def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
             stack.peer, dynamic=False, mode="reduce-overhead"
         )
     steps = {name: functools.partial(step, f, tensors, upstream) for name, f in functions.items()}
+    if rows == stack.small:
+        # What any step costs: autograd's hand-over to its device thread, and one tiny kernel.
+        steps["one torch op"] = functools.partial(step, torch.neg, tensors[:1], upstream[:1])
     # CUDA graphs are recorded on the second call and replayed from the third.
     for run in [*steps.values()] * 3:
         run()

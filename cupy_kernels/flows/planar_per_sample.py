@@ -12,7 +12,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 # Elements per thread, and threads per multiprocessor.
 ITEMS = 4
-THREADS = 65536
+THREADS = 8192
 
 
 class PerSamplePlanar(NamedTuple):
@@ -22,12 +22,13 @@ class PerSamplePlanar(NamedTuple):
     dtype: str
     weight_dtype: str
     inverse: bool = False
+    batch_axes: int = 1
     aligned: bool = True
 
 
 @functools.cache
 def _kernel(backward: bool, stack: PerSamplePlanar, layout: RowLayout) -> Kernel:
-    defines = layout.defines(stack.dtype, stack.weight_dtype, per_sample=True)
+    defines = layout.defines(stack.dtype, stack.weight_dtype, stack.batch_axes)
     defines |= {"INVERSE": int(stack.inverse), "BACKWARD": int(backward)}
     name = "planar_per_sample_backward" if backward else "planar_per_sample_forward"
     return Kernel(SOURCE, name, defines)

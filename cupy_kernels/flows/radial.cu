@@ -51,6 +51,18 @@ __device__ __forceinline__ Row offset_from(const Weight* center, Row x) {
   return x;
 }
 
+// One instruction gives both numbers, where sqrt would branch. At the center the length has no
+// derivative: a reciprocal of 0 makes it 0, as torch's norm does.
+struct Length {
+  Real value, reciprocal;
+
+  __device__ __forceinline__ explicit Length(const Row& offset) {
+    const Real squared = offset.dot(offset);
+    reciprocal = squared == Real(0) ? Real(0) : rsqrt(squared);
+    value = squared * reciprocal;
+  }
+};
+
 #if !BACKWARD
 
 extern "C" __global__ void __launch_bounds__(BLOCK)
@@ -77,7 +89,7 @@ radial_forward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Numb
           x.store(checkpoints + ((position / CHUNK - 1) * rows + row) * DIM);
         }
         const Row offset = offset_from(centers.at(layer_at(position)), x);
-        const Step step = shapes.step(row, layer_at(position), sqrt(offset.dot(offset)));
+        const Step step = shapes.step(row, layer_at(position), Length(offset).value);
         x.add(step.pull(), offset);
         if (lane() == i) kept = step;
       }
@@ -164,13 +176,14 @@ radial_backward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Num
 
       Row offset[CHUNK];
       Step step[CHUNK];
-      Real distance[CHUNK];
+      Real over_distance[CHUNK];
 #pragma unroll
       for (int i = 0; i < CHUNK; ++i) {
         if (i >= count) break;
         offset[i] = offset_from(centers.at(layer_at(first + i)), x);
-        distance[i] = sqrt(offset[i].dot(offset[i]));
-        step[i] = shapes.step(row, layer_at(first + i), distance[i]);
+        const Length distance(offset[i]);
+        over_distance[i] = distance.reciprocal;
+        step[i] = shapes.step(row, layer_at(first + i), distance.value);
         x.add(step[i].pull(), offset[i]);
       }
 
@@ -178,11 +191,8 @@ radial_backward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Num
       for (int i = CHUNK - 1; i >= 0; --i) {
         if (i >= count) continue;
         const auto of_step = step[i].backward(grad.dot(offset[i]), grad_sum, DIM);
-        // At the center the distance has no derivative. Take 0, as torch's norm does.
-        const Real outward =
-            distance[i] == Real(0) ? Real(0) : of_step.distance * ck::fast_reciprocal(distance[i]);
         LayerGradient gradient = {grad.times(-step[i].pull()), of_step.alpha, of_step.gamma};
-        gradient.center.add(-outward, offset[i]);
+        gradient.center.add(-of_step.distance * over_distance[i], offset[i]);
         grad.add(Real(-1), gradient.center);
         if constexpr (PER_SAMPLE) {
           const i64 slot = row * LAYERS;

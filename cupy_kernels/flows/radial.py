@@ -14,9 +14,9 @@ MAX_LAYERS = 1024
 # Elements per thread. More of them spread a layer's scalar maths thinner, and cost registers.
 FORWARD_ITEMS = 8
 BACKWARD_ITEMS = 8
-# Threads per multiprocessor. Backward launches one wave, as each warp leaves a partial sum.
-FORWARD_THREADS = 8192
-BACKWARD_THREADS = 256
+# Threads per multiprocessor.
+THREADS = 16384
+WAVE_THREADS = 256
 
 
 class Radial(NamedTuple):
@@ -27,7 +27,7 @@ class Radial(NamedTuple):
     dtype: str
     weight_dtype: str
     inverse: bool = False
-    per_sample: bool = False
+    batch_axes: int = 0
     aligned: bool = True
 
 
@@ -44,7 +44,7 @@ def checkpoint_count(dim: int, layers: int) -> int:
 
 @functools.cache
 def _kernel(backward: bool, stack: Radial, layout: RowLayout) -> Kernel:
-    defines = layout.defines(stack.dtype, stack.weight_dtype, stack.per_sample) | {
+    defines = layout.defines(stack.dtype, stack.weight_dtype, stack.batch_axes) | {
         "LAYERS": stack.layers,
         "CHUNK": chunk_layers(stack.dim, stack.layers),
         "INVERSE": int(stack.inverse),
@@ -57,7 +57,7 @@ def _kernel(backward: bool, stack: Radial, layout: RowLayout) -> Kernel:
 def forward_plan(stack: Radial, rows: int, device: Device) -> Plan:
     """Plan ``radial_forward``."""
     layout = RowLayout.choose(stack.dim, stack.dtype, FORWARD_ITEMS, stack.aligned)
-    grid = layout.grid(rows, device, FORWARD_THREADS)
+    grid = layout.grid(rows, device, THREADS)
     return Plan(_kernel(False, stack, layout), grid, layout.block)
 
 
@@ -65,6 +65,8 @@ def forward_plan(stack: Radial, rows: int, device: Device) -> Plan:
 def backward_plan(stack: Radial, rows: int, device: Device) -> tuple[Plan, int]:
     """Plan ``radial_backward``, and count the partial sums that shared weights get from it."""
     layout = RowLayout.choose(stack.dim, stack.dtype, BACKWARD_ITEMS, stack.aligned)
-    grid = layout.grid(rows, device, FORWARD_THREADS if stack.per_sample else BACKWARD_THREADS)
+    # Shared weights get one wave, as each warp leaves a partial sum. Registers set its size.
+    wave = 2 * WAVE_THREADS if stack.dim <= 2 else WAVE_THREADS
+    grid = layout.grid(rows, device, THREADS if stack.batch_axes else wave)
     plan = Plan(_kernel(True, stack, layout), grid, layout.block)
     return plan, grid * layout.teams

@@ -2,12 +2,14 @@
 //
 //   STORAGE  the samples' type in memory   LANES       threads per sample: up to a warp, or a block
 //   WEIGHTS  the weights' type in memory   PACK        elements per access; it divides DIM
-//   DIM      features per sample           PER_SAMPLE  whether each sample has its own weights
+//   DIM      features per sample           BATCH_AXES  of the weights: 0 if all samples share them
 //   BLOCK    threads per block
 #pragma once
 #include "pack.cuh"
 #include "view.cuh"
 #include "warp.cuh"
+
+#define PER_SAMPLE (BATCH_AXES > 0)
 
 using ck::i64;
 using Stored = STORAGE;
@@ -110,16 +112,19 @@ struct Layers {
 
 // Weights as a kernel takes them: a vector, or a number, per layer.
 #if PER_SAMPLE
-// Two batch axes with free strides read broadcast weights, and slices of an encoder's output, in
-// place.
-using Vectors = ck::View<const Weight, 4>;
-using Numbers = ck::View<const Weight, 3>;
+// Free strides read broadcast weights, and slices of an encoder's output, in place.
+using Vectors = ck::View<const Weight, BATCH_AXES + 2>;
+using Numbers = ck::View<const Weight, BATCH_AXES + 1>;
 
 template <int RANK>
 __device__ __forceinline__ Layers layers_of(const ck::View<const Weight, RANK>& weights, i64 row) {
-  const i64 outer = weights.shape[0] == 1 ? 0 : row / weights.shape[1];
-  const i64 inner = row - outer * weights.shape[1];
-  return {weights.data + outer * weights.stride[0] + inner * weights.stride[1], weights.stride[2]};
+  i64 offset = 0;
+#pragma unroll
+  for (int axis = BATCH_AXES - 1; axis > 0; --axis) {
+    offset += row % weights.shape[axis] * weights.stride[axis];
+    row /= weights.shape[axis];
+  }
+  return {weights.data + offset + row * weights.stride[0], weights.stride[BATCH_AXES]};
 }
 
 __device__ __forceinline__ Layers vectors_of(const Vectors& vectors, i64 row) {

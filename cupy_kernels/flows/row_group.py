@@ -44,7 +44,7 @@ class RowLayout(NamedTuple):
         most = device.multiprocessors * max(threads_per_multiprocessor // self.block, 1)
         return min(-(-rows * self.lanes // self.block), most)
 
-    def defines(self, dtype: str, weight_dtype: str, per_sample: bool) -> dict[str, Define]:
+    def defines(self, dtype: str, weight_dtype: str, batch_axes: int) -> dict[str, Define]:
         return {
             "STORAGE": C_TYPE[dtype],
             "WEIGHTS": C_TYPE[weight_dtype],
@@ -52,5 +52,5 @@ class RowLayout(NamedTuple):
             "LANES": self.lanes,
             "PACK": self.pack,
             "BLOCK": self.block,
-            "PER_SAMPLE": int(per_sample),
+            "BATCH_AXES": batch_axes,
         }

@@ -4,7 +4,8 @@
 //   INVERSE  run the inverse, last layer first
 //   STAGED   copy each layer's matrices to shared memory; otherwise they are read through the L1
 //
-// For backward, forward saves the sample on each layer's input side: (layers, rows, DIM).
+// For backward, forward saves the sample on each layer's input side, and the units' tanh, as
+// (layers, 2, rows, DIM). Arithmetic binds, so reading the tanh beats computing it again.
 #include "planar_layer.cuh"
 #include "shared.cuh"
 #include "sylvester_tile.cuh"
@@ -60,19 +61,18 @@ __device__ __forceinline__ void substitute_forward(Tile& tile, const Tile& weigh
   }
 }
 
-// The log-determinant of one row of a patch: one logarithm, unless the product underflows.
-__device__ __forceinline__ Real log_det_of(const Real* h, const Columns& slope) {
+// Multiply in the determinants of one row of a patch: all at once, unless that would underflow.
+__device__ __forceinline__ void include_units(ck::planar::LogProduct<Real>& total, const Real* h,
+                                              const Columns& slope) {
   Real product = 1, factor[FEATURES_EACH];
 #pragma unroll
   for (int j = 0; j < FEATURES_EACH; ++j) {
     factor[j] = is_unit(j) ? ck::planar::determinant(h[j], slope.at[j]) : Real(1);
     product *= factor[j];
   }
-  if (product > Real(1e-30)) return log(product);
-  Real sum = 0;
+  if (product > Real(1e-30)) return total.times(product);
 #pragma unroll
-  for (int j = 0; j < FEATURES_EACH; ++j) sum += log(factor[j]);
-  return sum;
+  for (int j = 0; j < FEATURES_EACH; ++j) total.logs += log(factor[j]);
 }
 
 __device__ __forceinline__ int rows_from(i64 first, i64 rows) {
@@ -95,13 +95,14 @@ sylvester_forward(const Stored* __restrict__ z, const Real* __restrict__ folded,
   for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
     const int count = rows_from(first, rows);
     Patch x = Patch::load(z + first * DIM, count);
-    Real sum[ROWS_EACH] = {};
+    ck::planar::LogProduct<Real> determinant[ROWS_EACH];
 
     // Each of the two barriers also frees the half of the room that the other one guards.
     for (int step = 0; step < layers; ++step) {
       const int index = INVERSE ? layers - 1 - step : step;
       const Folded& layer = reinterpret_cast<const Folded*>(folded)[index];
-      if (saved && !INVERSE) x.store(saved + (index * rows + first) * DIM, count);
+      const i64 slot = (2 * index * rows + first) * DIM;
+      if (saved && !INVERSE) x.store(saved + slot, count);
       const Columns bias(layer.bias), slope(layer.slope);
       const Matrix& w_transposed = stage(layer.w_transposed, room.staged[0]);
       x.put(room.x);
@@ -121,15 +122,18 @@ sylvester_forward(const Stored* __restrict__ z, const Real* __restrict__ folded,
         h.get(room.h);
       }
 
+      if (saved) h.store(saved + slot + rows * DIM, count);
 #pragma unroll
-      for (int i = 0; i < ROWS_EACH; ++i) sum[i] += log_det_of(h.at[i], slope);
+      for (int i = 0; i < ROWS_EACH; ++i) include_units(determinant[i], h.at[i], slope);
       x.add(Real(INVERSE ? -1 : 1), product(room.h, u));
-      if (saved && INVERSE) x.store(saved + (index * rows + first) * DIM, count);
+      if (saved && INVERSE) x.store(saved + slot, count);
     }
 
     x.store(y + first * DIM, count);
 #pragma unroll
-    for (int i = 0; i < ROWS_EACH; ++i) room.x[row_at(i)][threadIdx.x % ACROSS] = sum[i];
+    for (int i = 0; i < ROWS_EACH; ++i) {
+      room.x[row_at(i)][threadIdx.x % ACROSS] = determinant[i].value();
+    }
     __syncthreads();
     for (int row = threadIdx.x; row < count; row += BLOCK) {
       Real total = 0;
@@ -145,7 +149,7 @@ sylvester_forward(const Stored* __restrict__ z, const Real* __restrict__ folded,
 struct BackwardRoom {
   Tile x, h, grad_output, grad_unit;
   Real column_sums[DOWN][2 * PADDED];  // Of the gradients of bias and slope, per thread.
-  Matrix staged[3];                    // Allocated only if STAGED.
+  Matrix staged[2];                    // Allocated only if STAGED.
 };
 
 // Add a tile's share to one layer's gradients, of which `totals` has SLICES, `pitch` apart.
@@ -188,11 +192,7 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
   for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
     const int count = rows_from(first, rows);
     const bool fresh = first < i64(gridDim.x) * TILE_ROWS;
-    const auto input_of = [&](int step) {
-      return Patch::load(saved + (layer_at(step) * rows + first) * DIM, count);
-    };
     Patch grad = Patch::load(grad_y + first * DIM, count);
-    Patch x = input_of(0);
     Real grad_sum[ROWS_EACH];
 #pragma unroll
     for (int i = 0; i < ROWS_EACH; ++i) {
@@ -201,18 +201,15 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
 
     for (int step = 0; step < layers; ++step) {
       const Folded& layer = reinterpret_cast<const Folded*>(folded)[layer_at(step)];
-      const Matrix& w_transposed = stage(layer.w_transposed, room.staged[0]);
-      const Matrix& u_transposed = stage(layer.u_transposed, room.staged[1]);
-      const Matrix& w = stage(layer.w, room.staged[2]);
-      const Columns bias(layer.bias), slope(layer.slope);
-      x.put(room.x);
+      const Matrix& u_transposed = stage(layer.u_transposed, room.staged[0]);
+      const Matrix& w = stage(layer.w, room.staged[1]);
+      const Columns slope(layer.slope);
       grad.put(room.grad_output);
+      // These arrive while the first product runs.
+      const Real* slot = saved + (2 * layer_at(step) * rows + first) * DIM;
+      const Patch h = Patch::load(slot + rows * DIM, count), x = Patch::load(slot, count);
       __syncthreads();
 
-      Patch h = product(room.x, w_transposed);
-      over_patch([&](int i, int j) {
-        if (is_unit(j)) h.at[i][j] = tanh(h.at[i][j] + bias.at[j]);
-      });
       Patch grad_unit = product(room.grad_output, u_transposed), weight = {};
       Real grad_bias[FEATURES_EACH] = {}, grad_slope[FEATURES_EACH] = {};
       over_patch([&](int i, int j) {
@@ -238,6 +235,7 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
         grad_unit.get(room.grad_unit);
       }
       h.put(room.h);
+      x.put(room.x);
       over_patch([&](int i, int j) { grad_bias[j] += grad_unit.at[i][j]; });
 #pragma unroll
       for (int j = 0; j < FEATURES_EACH; j += 4) {
@@ -245,8 +243,6 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
         ck::store<4>(sums, grad_bias + j);
         ck::store<4>(sums + PADDED, grad_slope + j);
       }
-      // The next layer's input arrives while this layer's products run.
-      if (step + 1 < layers) x = input_of(step + 1);
       __syncthreads();
 
       grad.add(Real(1), product(room.grad_unit, w));

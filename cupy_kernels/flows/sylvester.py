@@ -14,6 +14,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 FOLD_SOURCE = SOURCE.with_name("sylvester_fold.cu")
 MAX_DIM = 256
 FOLD_WARPS = 16
+MAX_RESIDENT = 4
 MAX_STAGED_DIM = 64
 MAX_PARTIAL_BYTES = 2**28
 
@@ -58,7 +59,7 @@ class Tiling(NamedTuple):
 
 def padded_dim(dim: int) -> int:
     """Round ``dim`` up to whole patches."""
-    return 4 if dim <= 4 else -(-dim // 8) * 8
+    return -(-dim // 4) * 4
 
 
 def folded_size(dim: int) -> int:
@@ -72,11 +73,12 @@ def gradient_size(dim: int) -> int:
 
 
 def choose_tiling(stack: Sylvester, backward: bool) -> Tiling:
-    """Give about 128 threads a patch of 128 bytes each."""
-    packs = 1 if stack.dim <= 4 else 2
-    across = padded_dim(stack.dim) // (4 * packs)
-    down = 1 << ((128 // across).bit_length() - 1)
-    return Tiling(across, down, 2 if stack.dtype == "float64" else 4, packs, 1)
+    """Give each thread 4 features of up to 8 rows. Backward has the registers for half as many."""
+    across = padded_dim(stack.dim) // 4
+    threads = 128 if across <= 8 else 256
+    down = 1 << ((threads // across).bit_length() - 1)
+    rows_each = (16 if backward else 32) // ITEMSIZE[compute_dtype(stack.dtype)]
+    return Tiling(across, down, rows_each, 1, 1)
 
 
 def _tile_plan(stack: Sylvester, backward: bool, device: Device) -> tuple[Kernel, Tiling, int]:
@@ -85,7 +87,7 @@ def _tile_plan(stack: Sylvester, backward: bool, device: Device) -> tuple[Kernel
     itemsize, padded = ITEMSIZE[compute_dtype(stack.dtype)], tiling.padded
     tile = tiling.rows * (padded // 4 | 1) * 4
     room = (4 * tile + 2 * tiling.down * padded if backward else 2 * tile) * itemsize
-    matrices = (3 if backward else 2) * padded**2 * itemsize
+    matrices = 2 * padded**2 * itemsize
     staged = padded <= MAX_STAGED_DIM and room + matrices <= device.shared_per_block
     kernel = _tile_kernel(backward, stack._replace(reflections=0), tiling, staged)
     return kernel, tiling, room + staged * matrices
@@ -121,7 +123,7 @@ def forward_plan(stack: Sylvester, rows: int, device: Device) -> Plan:
 def backward_plan(stack: Sylvester, layers: int, rows: int, device: Device) -> tuple[Plan, int]:
     """Plan ``sylvester_backward`` as one wave, and count the partial sums that it leaves."""
     kernel, tiling, shared = _tile_plan(stack, True, device)
-    resident = device.multiprocessors * min(device.shared_per_block // shared, 4)
+    resident = device.multiprocessors * min(device.shared_per_block // shared, MAX_RESIDENT)
     partial = tiling.slices * layers * gradient_size(stack.dim)
     affordable = max(MAX_PARTIAL_BYTES // (partial * ITEMSIZE[compute_dtype(stack.dtype)]), 1)
     grid = min(-(-rows // tiling.rows), resident, affordable)
@@ -131,7 +133,7 @@ def backward_plan(stack: Sylvester, layers: int, rows: int, device: Device) -> t
 @functools.cache
 def _fold_kernel(backward: bool, stack: Sylvester) -> Kernel:
     layout = RowLayout(stack.dim, lanes=WARP, pack=1)
-    defines = layout.defines(stack.weight_dtype, stack.weight_dtype, per_sample=False) | {
+    defines = layout.defines(stack.weight_dtype, stack.weight_dtype, batch_axes=0) | {
         "BLOCK": FOLD_WARPS * WARP,
         "PADDED": padded_dim(stack.dim),
         "REFLECTIONS": stack.reflections,

@@ -1,13 +1,12 @@
 """Puts a stack's tensors into the form in which its kernels read them."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from bridge.launch import strided
 from cupy_kernels.flows.row_group import widest_pack
-from cupy_kernels.runtime.arguments import Strided
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -30,24 +29,19 @@ def broadcast_batches(tensors: Mapping[str, tuple[Tensor, int]]) -> list[Tensor]
     return [t.expand(*batch, *t.shape[t.ndim - own :]) for t, own in tensors.values()]
 
 
-def per_sample_views(
-    vectors: Sequence[Tensor], numbers: Sequence[Tensor], dtype: str
-) -> tuple[list[Strided], bool]:
-    """Give weights of shapes ``(..., K, D)`` and ``(..., K)`` exactly two batch axes.
+def empty_like(tensor: Tensor) -> Tensor:
+    """Allocate a contiguous twin, which takes half the host time of ``new_empty``."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
-    Slices and broadcasts stay views. Also tells whether the vectors allow the widest accesses of
-    a kernel whose samples have ``dtype``.
+
+def per_sample_vectors(vectors: Tensor, dtype: str) -> tuple[Tensor, bool]:
+    """Return weights of shape ``(..., K, D)`` with a last stride of 1; slices stay views.
+
+    Also tells whether they allow the widest accesses of a kernel whose samples have ``dtype``.
     """
-    *batch, layers, dim = vectors[0].shape
-    shape = (torch.Size(batch[:-1]).numel(), batch[-1], layers)
-    views = [vector.reshape(*shape, dim) for vector in vectors]
-    views = [view if view.stride(3) == 1 or dim == 1 else view.contiguous() for view in views]
-    pack = widest_pack(dim, dtype)
-    aligned = all([_is_aligned(view, pack) for view in views])
-    views += [number.reshape(shape) for number in numbers]
-    return [strided(view) for view in views], aligned
-
-
-def _is_aligned(view: Tensor, pack: int) -> bool:
-    outer, inner, layer, _ = view.stride()
-    return (view.data_ptr() // view.itemsize | outer | inner | layer) % pack == 0
+    *strides, last = vectors.stride()
+    dim = vectors.shape[-1]
+    if last != 1 and dim > 1:
+        return dense(vectors), True
+    start = vectors.data_ptr() // vectors.itemsize
+    return vectors, math.gcd(start, *strides) % widest_pack(dim, dtype) == 0

@@ -9,7 +9,7 @@ from bridge.launch import DTYPE_NAME, device_of, run
 from cupy_kernels.flows.planar_per_sample import PerSamplePlanar, plan
 from cupy_kernels.flows.row_group import MAX_DIM
 
-from .operands import broadcast_batches, dense, per_sample_views
+from .operands import broadcast_batches, dense, empty_like, per_sample_vectors
 from .planar_formula import planar_formula
 from .validation import check_count, compute_type
 
@@ -31,21 +31,29 @@ def planar_per_sample(
 
 def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
     z, _, _, b = tensors
-    outputs = [z.new_empty(z.shape), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
     if save:
         real = compute_type(z.dtype)
-        outputs += [z.new_empty(b.numel(), dtype=real), z.new_empty(z.shape, dtype=real)]
+        outputs += [z.new_empty(b.numel(), dtype=real), z.new_empty(z.numel(), dtype=real)]
     return outputs
 
 
+def _describe(tensors: Sequence[Tensor], inverse: bool) -> tuple[PerSamplePlanar, Tensor, Tensor]:
+    """Return which kernel the tensors need, and ``w`` and ``u`` as it takes them."""
+    z, w, u, _ = tensors
+    dtype, weight_dtype = DTYPE_NAME[z.dtype], DTYPE_NAME[w.dtype]
+    (w, w_aligned), (u, u_aligned) = per_sample_vectors(w, dtype), per_sample_vectors(u, dtype)
+    aligned = w_aligned and u_aligned
+    return PerSamplePlanar(z.shape[-1], dtype, weight_dtype, inverse, z.ndim - 1, aligned), w, u
+
+
 def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
-    z, w, u, b = tensors
+    z, _, _, b = tensors
     eps, inverse = options
     y, log_det, *saved = outputs
-    dtype, rows = DTYPE_NAME[z.dtype], log_det.numel()
-    weights, aligned = per_sample_views((w, u), (b,), dtype)
-    stack = PerSamplePlanar(z.shape[-1], dtype, DTYPE_NAME[w.dtype], inverse, aligned)
-    arguments = (dense(z), *weights, y, log_det, *(saved or (None, None)))
+    stack, w, u = _describe(tensors, inverse)
+    rows = log_det.numel()
+    arguments = (dense(z), w, u, b, y, log_det, *(saved or (None, None)))
     run(plan(stack, rows, device_of(z), False), *arguments, rows, b.shape[-1], eps)
 
 
@@ -56,14 +64,12 @@ def _backward(
     grads: Sequence[Tensor],
     needs: Sequence[bool],
 ) -> list[Tensor]:
-    z, w, u, b = tensors
     eps, inverse = options
-    dtype, rows = DTYPE_NAME[z.dtype], grads[1].numel()
-    weights, aligned = per_sample_views((w, u), (), dtype)
-    stack = PerSamplePlanar(z.shape[-1], dtype, DTYPE_NAME[w.dtype], inverse, aligned)
-    results = [tensor.new_empty(tensor.shape) for tensor in tensors]
-    arguments = (*weights, *kept, dense(grads[0]), grads[1].contiguous(), *results)
-    run(plan(stack, rows, device_of(z), True), *arguments, rows, b.shape[-1], eps)
+    stack, w, u = _describe(tensors, inverse)
+    rows = grads[1].numel()
+    results = [empty_like(tensor) for tensor in tensors]
+    arguments = (w, u, *kept, dense(grads[0]), grads[1].contiguous(), *results)
+    run(plan(stack, rows, device_of(w), True), *arguments, rows, w.shape[-2], eps)
     return results
 
 

@@ -1,7 +1,6 @@
 """Stacks of radial flows (Rezende and Mohamed, 2015)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from cupy_kernels.flows import radial as plans
 from cupy_kernels.flows.partials import sum_plan
 from cupy_kernels.flows.row_group import MAX_DIM
 
-from .operands import broadcast_batches, dense, per_sample_views
+from .operands import broadcast_batches, dense, empty_like, per_sample_vectors
 from .radial_formula import radial_formula
 from .validation import autocast_inputs, check_count, check_tensors, compute_type
 
@@ -82,24 +81,22 @@ def _check_shapes(z: Tensor, center: Tensor, alpha: Tensor, beta: Tensor) -> Non
 
 def _allocate(tensors: Sequence[Tensor], options: tuple[bool], save: bool) -> list[Tensor]:
     z, center, _, _ = tensors
-    outputs = [z.new_empty(z.shape), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
     if save and (count := plans.checkpoint_count(z.shape[-1], center.shape[-2])):
         outputs.append(z.new_empty((count, *z.shape), dtype=compute_type(z.dtype)))
     return outputs
 
 
-def _describe(tensors: Sequence[Tensor], inverse: bool) -> tuple[plans.Radial, Sequence[Any]]:
+def _describe(tensors: Sequence[Tensor], inverse: bool) -> tuple[plans.Radial, Sequence[Tensor]]:
     """Return which kernel the tensors need, and the weights as it takes them."""
     z, center, alpha, beta = tensors
-    dtype, per_sample = DTYPE_NAME[z.dtype], center.ndim > 2
-    weights: Sequence[Any]
-    if per_sample:
-        weights, aligned = per_sample_views((center,), (alpha, beta), dtype)
+    *batch, layers, dim = center.shape
+    dtypes = DTYPE_NAME[z.dtype], DTYPE_NAME[center.dtype]
+    if batch:
+        center, aligned = per_sample_vectors(center, dtypes[0])
     else:
-        weights, aligned = (dense(center), alpha.contiguous(), beta.contiguous()), True
-    layers, dim = center.shape[-2:]
-    weight_dtype = DTYPE_NAME[center.dtype]
-    return plans.Radial(dim, layers, dtype, weight_dtype, inverse, per_sample, aligned), weights
+        center, alpha, beta, aligned = dense(center), alpha.contiguous(), beta.contiguous(), True
+    return plans.Radial(dim, layers, *dtypes, inverse, len(batch), aligned), (center, alpha, beta)
 
 
 def _forward(tensors: Sequence[Tensor], options: tuple[bool], outputs: Sequence[Tensor]) -> None:
@@ -120,12 +117,12 @@ def _backward(
 ) -> list[Tensor | None]:
     z, center, _, _ = tensors
     stack, weights = _describe(tensors, *options)
-    rows, grad_z = grads[1].numel(), z.new_empty(z.shape)
+    rows, grad_z = grads[1].numel(), empty_like(z)
     plan, count = plans.backward_plan(stack, rows, device_of(z))
     checkpoints = kept[0] if kept else None
     arguments = (dense(z), *weights, checkpoints, dense(grads[0]), grads[1].contiguous(), grad_z)
-    if stack.per_sample:
-        results = [weight.new_empty(weight.shape) for weight in tensors[1:]]
+    if stack.batch_axes:
+        results = [empty_like(weight) for weight in tensors[1:]]
         run(plan, *arguments, *results, rows)
         return [grad_z, *results]
 

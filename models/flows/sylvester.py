@@ -11,7 +11,7 @@ from bridge.launch import DTYPE_NAME, device_of, run
 from cupy_kernels.flows import sylvester as plans
 from cupy_kernels.flows.partials import sum_plan
 
-from .operands import dense
+from .operands import dense, empty_like
 from .sylvester_formula import sylvester_formula
 from .validation import autocast_inputs, check_count, check_tensors, compute_type
 
@@ -99,10 +99,10 @@ def _empty_folded(b: Tensor) -> Tensor:
 
 def _allocate(tensors: Sequence[Tensor], options: tuple[bool], save: bool) -> list[Tensor]:
     z, b = tensors[0], tensors[3]
-    outputs = [z.new_empty(z.shape), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
     if save:
-        inputs = z.new_empty((b.shape[0], *z.shape), dtype=compute_type(z.dtype))
-        outputs += [inputs, _empty_folded(b)]
+        saved = z.new_empty(2 * b.shape[0] * z.numel(), dtype=compute_type(z.dtype))
+        outputs += [saved, _empty_folded(b)]
     return outputs
 
 
@@ -142,7 +142,7 @@ def _backward(
     rows, layers = grads[1].numel(), r1.shape[0]
     plan, count = plans.backward_plan(stack, layers, rows, device_of(z))
     columns = layers * plans.gradient_size(stack.dim)
-    grad_z, partials = z.new_empty(z.shape), folded.new_empty((count, columns))
+    grad_z, partials = empty_like(z), folded.new_empty((count, columns))
     upstream = dense(grads[0]), grads[1].contiguous()
     run(plan, saved, folded, *upstream, grad_z, partials, rows, layers)
     if not any(needs[1:]):
@@ -150,7 +150,7 @@ def _backward(
 
     total = folded.new_empty(columns)
     run(sum_plan(columns, DTYPE_NAME[total.dtype]), partials, total, count, columns)
-    results = [weight.new_empty(weight.shape) for weight in weights]
+    results = [empty_like(weight) for weight in weights]
     of_v = (
         (None, None) if v is None else (results[3], total.new_empty(plans.FOLD_WARPS * v.numel()))
     )

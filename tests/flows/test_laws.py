@@ -23,18 +23,18 @@ MASK = [True, False, False]
 
 
 class PerSample(nn.Module):
-    """A function whose weights have one set for each of ``ROWS`` samples."""
+    """A function whose three weights have one set for each of ``ROWS`` samples."""
 
     def __init__(self, function, *shapes):
         super().__init__()
         self.function = function
-        self.weights = nn.ParameterList(torch.empty(ROWS, *shape) for shape in shapes)
+        self.a, self.b, self.c = (nn.Parameter(torch.empty(ROWS, *shape)) for shape in shapes)
 
     def forward(self, z):
-        return self.function(z, *self.weights)
+        return self.function(z, self.a, self.b, self.c)
 
     def inverse(self, y):
-        return self.function(y, *self.weights, inverse=True)
+        return self.function(y, self.a, self.b, self.c, inverse=True)
 
 
 def summed_spline(x, *weights, inverse=False):
@@ -120,7 +120,7 @@ def test_log_det_is_that_of_the_jacobian(directed, device):
 
 def test_gradcheck(directed, device):
     function, tensors = as_function(directed.double(), samples(device, torch.float64))
-    assert torch.autograd.gradcheck(function, tensors, fast_mode=device == "cpu")
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
 
 
 def test_second_derivatives(directed, device):

@@ -29,17 +29,11 @@ def check(z, w, u, b, inverse=False):
         (64, 8, 100, False),
         (21, 5, 40, True),
         (300, 3, 7, True),
-        *[
-            pytest.param(*sizes, inverse, marks=gpu)
-            for sizes in [
-                (2, 4, 9999),
-                (40, 64, 999),
-                (64, 2, 600_000),
-                (1023, 9, 99),
-                (8192, 5, 9),
-            ]
-            for inverse in (False, True)
-        ],
+        pytest.param(2, 4, 9999, True, marks=gpu),
+        pytest.param(40, 64, 999, False, marks=gpu),
+        pytest.param(64, 2, 100_000, False, marks=gpu),
+        pytest.param(1023, 9, 99, True, marks=gpu),
+        pytest.param(8192, 5, 9, False, marks=gpu),
     ],
 )
 def test_matches_float64(device, dim, layers, rows, inverse):

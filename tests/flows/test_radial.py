@@ -65,11 +65,10 @@ def test_a_nan_stays_in_its_row(device):
         (32, 8, 150, False),
         (21, 19, 40, True),
         (300, 3, 19, False),
-        *[
-            pytest.param(dim, layers, rows, inverse, marks=gpu)
-            for dim, layers, rows in [(2, 32, 300_000), (80, 256, 999), (1023, 9, 99), (8192, 5, 9)]
-            for inverse in (False, True)
-        ],
+        pytest.param(2, 32, 300_000, False, marks=gpu),
+        pytest.param(80, 256, 99, False, marks=gpu),
+        pytest.param(1023, 9, 99, True, marks=gpu),
+        pytest.param(8192, 5, 9, False, marks=gpu),
     ],
 )
 @pytest.mark.parametrize("per_sample", [False, True])

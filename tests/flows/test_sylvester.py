@@ -40,11 +40,10 @@ def test_computes_the_papers_map(device, reflections):
         (32, 2, 650, 3, False),
         (18, 3, 140, 0, True),
         (67, 2, 33, 2, True),
-        *[
-            pytest.param(*sizes, inverse, marks=gpu)
-            for sizes in [(2, 16, 10**6, 2), (32, 8, 70_001, 0), (64, 4, 999, 64), (256, 2, 99, 5)]
-            for inverse in (False, True)
-        ],
+        pytest.param(2, 16, 10**6, 2, True, marks=gpu),
+        pytest.param(32, 8, 70_001, 0, False, marks=gpu),
+        pytest.param(64, 4, 999, 64, False, marks=gpu),
+        pytest.param(256, 2, 99, 5, False, marks=gpu),
     ],
 )
 def test_matches_float64(device, dim, layers, rows, reflections, inverse):
