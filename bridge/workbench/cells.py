@@ -63,8 +63,10 @@ def name_cell(log: str, label: str) -> str:
 
 def _compile(kernel: TorchKernel) -> str | None:
     """Return the compiler's log, or None for a kernel that an `#if` leaves out."""
+    # The report takes a compilation of its own, which can run beside the kernel's.
+    steps = [lambda: prepare(kernel, default_device()), lambda: inspection.compiled(kernel)]
     try:
-        prepare(kernel, default_device())
+        list(in_parallel(lambda step: step(), steps))
     except CompileError as error:
         undefined = re.search(r"has no single kernel.*(is undefined|has no member)", str(error))
         if undefined and re.search(r"^\s*#\s*if", kernel.source.read(), re.MULTILINE):
@@ -76,7 +78,7 @@ def _compile(kernel: TorchKernel) -> str | None:
 def _warnings(logs: Iterable[str]) -> str:
     """Keep each warning once, without the resource reports around it."""
     paragraphs = [
-        re.sub(r"(?m)^(ptxas info|\s+\d+ bytes stack frame).*\n?", "", paragraph).rstrip()
+        re.sub(r"(?m)^(ptxas info|.*bytes stack frame).*\n?", "", paragraph).rstrip()
         for log in logs
         for paragraph in log.split("\n\n")
     ]

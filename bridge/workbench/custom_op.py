@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
 from bridge.modes import emulate
+from bridge.workbench.direct_op import DirectOp
 from bridge.workbench.op_recipe import GRAD, Recipe, Values, schema_type
 from cupy_kernels.runtime.kernel import Kernel
 
@@ -62,55 +62,28 @@ def op(
 
     # torch.compile's caches, on disk too, know an op only by its name. They would serve the
     # shapes and the backward graph of an earlier definition, so no two definitions share one.
-    qualified = f"bridge::{name}_{uuid.uuid4().hex[:8]}"
+    unique = f"{name}_{uuid.uuid4().hex[:8]}"
     arguments = {parameter.name: schema_type(parameter) for parameter in recipe.arguments}
-    forward_op = _define(
-        qualified, arguments, len(recipe.outputs), recipe.run_forward, recipe.allocate_outputs
+    forward_op = DirectOp(
+        unique, arguments, len(recipe.outputs), recipe.run_forward, recipe.allocate_outputs
     )
-    derivative = _Derivative(qualified, recipe, arguments)
+    derivative = _Derivative(unique, recipe, arguments)
     forward_op.register_autograd(derivative.backward, setup_context=derivative.keep)
     return forward_op
-
-
-def _define(
-    qualified: str,
-    arguments: Mapping[str, str],
-    results: int,
-    run: Callable[[Values], list[Tensor]],
-    allocate: Callable[[Values], list[Tensor]],
-) -> CustomOpDef:
-    """Register an op from the names and schema types of its arguments."""
-
-    def positional(function: Callable[[Values], list[Tensor]]) -> Callable[..., Any]:
-        def call(*args: Any) -> Tensor | tuple[Tensor, ...]:
-            if forward_ad._current_level >= 0:  # torch would drop the tangents without a word.
-                raise NotImplementedError(f"{qualified} has no forward-mode derivative")
-            tensors = function(dict(zip(arguments, args, strict=True)))
-            return tensors[0] if results == 1 else tuple(tensors)
-
-        return call
-
-    parameters = ", ".join(f"{kind} {name}" for name, kind in arguments.items())
-    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    defined = torch.library.custom_op(
-        qualified, positional(run), mutates_args=(), schema=f"({parameters}) -> {returns}"
-    )
-    defined.register_fake(positional(allocate))
-    return defined
 
 
 class _Derivative:
     """The autograd formula of an op. Its kernel is an op too, so that tracers can see it."""
 
-    def __init__(self, qualified: str, recipe: Recipe, arguments: Mapping[str, str]) -> None:
+    def __init__(self, unique: str, recipe: Recipe, arguments: Mapping[str, str]) -> None:
         self._recipe = recipe
         self._forward_names = list(arguments)
         tensors = [name for name in recipe.saved if name in recipe.outputs]
         tensors += [GRAD + name for name in recipe.upstream]
         self._arguments = {**arguments, **dict.fromkeys(tensors, "Tensor")}
         if recipe.differentiated:
-            self._op = _define(
-                f"{qualified}_backward",
+            self._op = DirectOp(
+                f"{unique}_backward",
                 self._arguments,
                 len(recipe.differentiated),
                 self._run,
@@ -132,7 +105,7 @@ class _Derivative:
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         recipe = self._recipe
-        for name, needed in zip(self._forward_names, ctx.needs_input_grad, strict=True):
+        for name, needed in zip(self._forward_names, ctx.needs_input_grad, strict=False):
             if needed and name not in recipe.differentiated:
                 raise RuntimeError(
                     f"{recipe.name} has no gradient for {name}: give bridge.op a backward kernel "

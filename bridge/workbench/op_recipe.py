@@ -134,7 +134,7 @@ class Recipe:
     def _output_shapes(self, values: Values) -> list[Any]:
         if self._shape is None:
             shapes = [values[name].shape for name in self.inputs]
-            if any(shape != shapes[0] for shape in shapes[1:]):
+            if shapes.count(shapes[0]) < len(shapes):
                 found = ", ".join(f"{name} {list(values[name].shape)}" for name in self.inputs)
                 raise ValueError(
                     f"{self.name} has no shape rule, so its inputs must have one shape: got {found}"
@@ -155,7 +155,8 @@ class Recipe:
         return list(shapes)
 
     def _launch(self, instances: Instances, rule: Rule | None, values: Values) -> None:
-        values = values | {name: size(values) for name, size in self._sizes.items()}
+        for name, size in self._sizes.items():
+            values[name] = size(values)
         if self._counts_elements:
             values["n"] = self._element_count(values, "sizes={'n': ...}")
         if rule is None:

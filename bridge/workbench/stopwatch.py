@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from bridge.workbench.side_streams import leaves_behind, spin, streams_entered
+
 # A batch of calls lasts about this long, so that its two synchronisations hardly count.
 _BATCH_SECONDS = 2e-3
 # The driver queues about a thousand launches; past that the host waits for the device.
@@ -21,9 +23,7 @@ _LONG_CALL_SECONDS = 10e-3
 # More than the host needs for one checked launch.
 _LAUNCH_SECONDS = 40e-6
 # An idle device synchronises in a few microseconds.
-_IDLE_SYNC_SECONDS = 20e-6
-# No card's clock is faster, so a spin counted at this rate lasts at least as long as asked.
-_FASTEST_CLOCK_HZ = 3e9
+_IDLE_SYNC_SECONDS = 50e-6
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def require_gpu(what: str) -> None:
 
 def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> Timing:
     """Time a call that is already warm, on the current device, for about `seconds`."""
-    estimate = _run_batch(call, 1).wall
+    with streams_entered() as side_streams:
+        estimate = _run_batch(call, 1).wall
     if estimate < _BATCH_SECONDS / 10:  # One short call is mostly its synchronisation.
         estimate = _run_batch(call, 10).wall
     calls = _clamp(_BATCH_SECONDS / estimate, 1, _LONGEST_BATCH)
@@ -71,8 +72,11 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
     walls = [batch.wall for batch in batches]
     wall = statistics.median(walls)
     host = statistics.median(batch.host for batch in batches)
-    leftover = statistics.median(batch.leftover for batch in batches)
-    other_stream = leftover > max(_IDLE_SYNC_SECONDS, 0.02 * wall * calls)
+    # A stream that torch never saw, such as one of CuPy's, shows as a wait after every batch.
+    leftover = min(batch.leftover for batch in batches)
+    other_stream = leftover > max(_IDLE_SYNC_SECONDS, 0.02 * wall * calls) or any(
+        leaves_behind(call, stream, wall) for stream in side_streams
+    )
 
     if cold:
         count = _clamp(seconds / 2 / (wall + 1e-3), _FEWEST_SAMPLES, _MOST_SAMPLES)
@@ -164,7 +168,7 @@ def _device_seconds(
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if cold:
         _evict_l2()
-    torch.cuda._sleep(int((calls * host + 100e-6) * _FASTEST_CLOCK_HZ))
+    spin(calls * host + 100e-6)
     start.record()
     for _ in range(calls):
         call()

@@ -47,7 +47,7 @@ class Instances:
     def deduce(self, arguments: dict[str, Any]) -> str | None:
         """Return the dtype of the first tensor whose parameter has the element type."""
         for parameter in self._kernel.signature.parameters:
-            if parameter.kind in (POINTER, VIEW) and parameter.dtype == self._dtype:
+            if parameter.dtype == self._dtype and parameter.kind in (POINTER, VIEW):
                 value = arguments.get(parameter.name)
                 tensor = value.array if isinstance(value, Strided) else value
                 if isinstance(tensor, torch.Tensor):

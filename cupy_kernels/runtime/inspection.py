@@ -5,6 +5,7 @@ Reports are for the current GPU, or for the card that the emulator stands for if
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
@@ -74,6 +75,8 @@ def resources(kernel: Kernel) -> Resources:
     """Read the kernel's share of the compiler's report, which covers its whole source."""
     symbol, result = re.escape(kernel.signature.symbol), compiled(kernel)
     report = _section(rf"entry function '{symbol}'(.*?Used [^\n]*)", result.log)
+    if not report:
+        raise RuntimeError(f"the compiler's log has no report on {kernel.name}:\n{result.log}")
     header = _section(rf"\.entry {symbol}\((.*?)\{{", result.ptx)
     bounds = _section(r"\.maxntid ([\d, ]+)", header)
 
@@ -179,6 +182,9 @@ def find_disassembler() -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def _compile(program: Program, arch: int) -> Compiled:
+    # Where there is a driver, NVRTC keeps a cache, and a hit in it leaves the log empty.
+    if load_cupy().cuda.nvrtc.getVersion() >= (12, 9):
+        program = dataclasses.replace(program, options=(*program.options, "--no-cache"))
     return compile_cubin(program, arch)
 
 

@@ -84,15 +84,17 @@ def test_a_sweep_makes_inputs_for_each_size():
 
 @pytest.mark.gpu
 def test_work_left_on_another_stream_is_noticed():
-    side = torch.cuda.Stream()
+    side, x = torch.cuda.Stream(), torch.zeros(8, device="cuda")
 
     def work(joined):
         with torch.cuda.stream(side):
-            torch.cuda._sleep(40_000_000)
+            x.add_(1)
         if joined:
             torch.cuda.current_stream().wait_stream(side)
 
-    result = bridge.bench({"left": lambda: work(False), "joined": lambda: work(True)}, warmup=1)
+    result = bridge.bench(
+        {"left": lambda: work(False), "joined": lambda: work(True)}, seconds=0.005
+    )
     assert result["left"].other_stream
     assert result["left"].median == pytest.approx(result["left"].wall)
     assert not result["joined"].other_stream

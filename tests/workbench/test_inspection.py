@@ -42,6 +42,12 @@ def test_each_kernel_of_a_source_has_its_own_report(tile):
     )
 
 
+def test_a_second_compilation_reports_the_same(tile):
+    first = tile.resources
+    inspection._compile.cache_clear()
+    assert tile.resources == first
+
+
 @pytest.mark.parametrize(
     ("registers", "block", "shared", "blocks"),
     [(32, 256, 0, 8), (33, 256, 0, 6), (255, 256, 0, 1), (16, 32, 0, 32), (16, 128, 16384, 13)],

@@ -1,5 +1,7 @@
 """bridge.op makes kernels into a torch op."""
 
+import copy
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -79,6 +81,28 @@ def test_a_template_serves_each_dtype(swish, device, dtype):
 @pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x.flatten()[1:], lambda x: x[:0]])
 def test_any_layout(swish, device, view):
     bridge.check(swish, reference, view(torch.randn(5, 7, device=device)), 0.5, grad=True)
+
+
+def test_the_direct_call_matches_the_dispatched_one(swish, device):
+    x = torch.randn(7, 3, device=device, requires_grad=True)
+    direct, dispatched = swish(x, 2), swish(x=x, beta=2.0)
+    assert type(direct.grad_fn) is not type(dispatched.grad_fn)
+    assert torch.equal(direct, dispatched)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (direct, dispatched)))
+    assert torch.autograd.gradcheck(swish, (x.double(), 0.5), fast_mode=True)
+
+    with torch.inference_mode():
+        assert torch.equal(swish(x, 2.0), direct)
+        assert torch.equal(swish(torch.complex(x, -x).conj().imag, 2.0), direct)
+        assert swish(x.to("meta"), 2.0).shape == x.shape
+    with pytest.raises(RuntimeError, match="missing value for argument 'beta'"):
+        swish(x)
+
+
+def test_a_module_that_holds_an_op_can_be_copied(swish):
+    module = torch.nn.Module()
+    module.activation = swish
+    assert copy.deepcopy(module).activation is swish
 
 
 def test_opcheck(swish, device):
