@@ -4,7 +4,8 @@
 //   INVERSE  run the inverse, last layer first
 //
 // For backward, forward saves each layer's a = w.z + b as (layers, rows), and the result at full
-// precision. A layer only adds tanh(a) u_hat, so backward undoes it by subtraction.
+// precision. A layer only adds tanh(a) u_hat, so backward undoes it by subtraction. After a jump so
+// long that it rounded the sample away, which takes a tiny w, backward starts again from z.
 #include "planar_layer.cuh"
 #include "row_group.cuh"
 
@@ -55,9 +56,26 @@ planar_per_sample_forward(const Stored* __restrict__ z, Vectors w, Vectors u, Nu
 
 #else  // BACKWARD
 
+// Subtraction is trusted until the sample's squared length has shrunk by this factor.
+constexpr Real MOST_SHRINKAGE = 256;
+
+// Take x through the first `steps` layers of the forward pass again. `a` has a stride of `rows`.
+__device__ __forceinline__ Row replay(Row x, Layers ws, Layers us, const Real* a, i64 rows,
+                                      int steps, int layers) {
+  for (int step = 0; step < steps; ++step) {
+    const int layer = INVERSE ? layers - 1 - step : step;
+    const Row w = Row::load(ws.at(layer));
+    Row u = Row::load(us.at(layer));
+    u.add(ck::planar::Constraint<Real>(w.dot(u), w.dot(w)).shift, w);
+    x.add(Real(INVERSE ? -1 : 1) * tanh(a[layer * rows]), u);
+  }
+  return x;
+}
+
 extern "C" __global__ void __launch_bounds__(BLOCK)
-planar_per_sample_backward(Vectors w, Vectors u, const Real* __restrict__ saved_a,
-                           const Real* __restrict__ saved_y, const Stored* __restrict__ grad_y,
+planar_per_sample_backward(const Stored* __restrict__ z, Vectors w, Vectors u,
+                           const Real* __restrict__ saved_a, const Real* __restrict__ saved_y,
+                           const Stored* __restrict__ grad_y,
                            const Stored* __restrict__ grad_log_det, Stored* __restrict__ grad_z,
                            Weight* __restrict__ grad_w, Weight* __restrict__ grad_u,
                            Weight* __restrict__ grad_b, i64 rows, int layers, Real eps) {
@@ -71,6 +89,7 @@ planar_per_sample_backward(Vectors w, Vectors u, const Real* __restrict__ saved_
     Row x = Row::load(saved_y + row * DIM), grad = Row::load(grad_y + row * DIM);
     const Real grad_sum = Real(grad_log_det[row]);
     Weights next = load(layer_at(0));
+    Real longest = x.dot(x);
 
     for (int step = 0; step < layers; ++step) {
       const int layer = layer_at(step);
@@ -87,6 +106,14 @@ planar_per_sample_backward(Vectors w, Vectors u, const Real* __restrict__ saved_
       const ck::planar::ConstraintGradient<Real> of_constraint(s, n, of_layer.h * grad_dot_w,
                                                                of_layer.by_slope);
       x.add(-of_layer.h, u_hat);
+      const Real length = x.dot(x);
+      const bool lost = longest > MOST_SHRINKAGE * (length + Real(1));
+      if (__any_sync(ck::ALL_LANES, lost)) {
+        const Row start = Row::load(z + row * DIM);
+        const Row exact = replay(start, ws, us, saved_a + row, rows, layers - 1 - step, layers);
+        if (lost) x = exact;
+      }
+      longest = lost ? length : fmax(longest, length);
 
       Weights result = {x.times(of_layer.by_dot), grad.times(of_layer.h)};
       result.w.add(constraint.shift, result.u);

@@ -10,6 +10,7 @@ from .row_group import MAX_LANES, RowLayout
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MAX_LAYERS = 1024
+MAX_PARTIAL_NUMBERS = 2**26
 
 # Elements per thread. More of them spread a layer's scalar maths thinner, and cost registers.
 FORWARD_ITEMS = 8
@@ -68,5 +69,8 @@ def backward_plan(stack: Radial, rows: int, device: Device) -> tuple[Plan, int]:
     # Shared weights get one wave, as each warp leaves a partial sum. Registers set its size.
     wave = 2 * WAVE_THREADS if stack.dim <= 2 else WAVE_THREADS
     grid = layout.grid(rows, device, THREADS if stack.batch_axes else wave)
+    if not stack.batch_axes:
+        columns = layout.teams * stack.layers * (stack.dim + 2)
+        grid = min(grid, max(MAX_PARTIAL_NUMBERS // columns, 1))
     plan = Plan(_kernel(True, stack, layout), grid, layout.block)
     return plan, grid * layout.teams

@@ -68,7 +68,7 @@ def _backward(
     stack, w, u = _describe(tensors, inverse)
     rows = grads[1].numel()
     results = [empty_like(tensor) for tensor in tensors]
-    arguments = (w, u, *kept, dense(grads[0]), grads[1].contiguous(), *results)
+    arguments = (dense(tensors[0]), w, u, *kept, dense(grads[0]), grads[1].contiguous(), *results)
     run(plan(stack, rows, device_of(w), True), *arguments, rows, w.shape[-2], eps)
     return results
 

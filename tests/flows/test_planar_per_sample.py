@@ -85,6 +85,16 @@ def test_hard_layers_give_their_known_values(device):
         assert grad.isfinite().all() and not grad[4].any()
 
 
+@pytest.mark.parametrize(("dim", "inverse"), [(64, False), (300, True)])
+def test_a_huge_jump_does_not_blur_earlier_layers_gradients(device, dim, inverse):
+    def log_det_of(function):
+        return lambda *tensors: function(*tensors, 1e-8, inverse)[1]
+
+    z, w, u, b = inputs(device, dim, 3, (6,))
+    w[::2, 0 if inverse else -1] *= 1e-5
+    bridge.check(log_det_of(planar_flow), log_det_of(planar_formula), z, w, u, b, grad=True)
+
+
 def test_half_samples_take_float32_weights(device):
     z, *weights = inputs(device, 8, 2, (9,))
     check(z.bfloat16(), *weights)
