@@ -70,19 +70,26 @@ def differentiate(forward: Chain, wanted: Mapping[int, Shape]) -> Gradient:
     return Gradient(chain, reads, kept, reached)
 
 
+def dependents(chain: Chain, inputs: Sequence[Node]) -> set[Node]:
+    """The inputs, and the nodes through which a gradient can flow to them."""
+    found = set(inputs)
+    for node in chain.nodes:
+        # A softmax does not depend on its shift, so the shift needs no gradient.
+        is_shift = node.op == "reduce" and node.detail.result == "peak"
+        if node.op != "detach" and not is_shift and found.intersection(node.args):
+            found.add(node)
+    return found
+
+
 class _Tape(Builder):
     def __init__(self, forward: Chain, wanted: Sequence[Node]) -> None:
         super().__init__()
         self.compute_dtype = forward.compute_dtype
         self.gradients: dict[Node, Node] = {}
-        self.active = set(wanted)
+        self.active = dependents(forward, wanted)
         self.keepable = {node for node in forward.nodes if node.op in _KEPT}
         for node in forward.nodes:
             self.adopt(node)
-            # A softmax does not depend on its shift, so the shift needs no gradient.
-            is_shift = node.op == "reduce" and node.detail.result == "peak"
-            if node.op != "detach" and not is_shift and self.active.intersection(node.args):
-                self.active.add(node)
 
     def kept_for(self, roots: list[Node]) -> list[Node]:
         seen, stack = dict.fromkeys(roots), list(roots)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bridge.autograd import needs_formula
 from bridge.modes import emulate
-from cupy_kernels.reductions.gradient import Gradient, NoGradientKernel, differentiate
+from cupy_kernels.reductions.gradient import Gradient, NoGradientKernel, dependents, differentiate
 from cupy_kernels.reductions.ir import Chain
 from cupy_kernels.reductions.plan import Layout
 
@@ -28,6 +28,7 @@ class Training:
         keep = self.gradient.kept if self.gradient else []
         self.reads = self.gradient.reads if self.gradient else _used_inputs(chain)
         self.forward = Launcher(chain, list(map(layout_of, tensors)), tensors[0].device, keep)
+        self.constant_outputs = constant_outputs(chain, needs)
         self._backward: dict[Signature, Launcher] = {}
 
     def backward(
@@ -72,6 +73,14 @@ def gradient_of(chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool]) 
         return None
 
 
+def constant_outputs(chain: Chain, needs: Sequence[bool]) -> list[int]:
+    """The indices of the outputs from which no gradient reaches an input that needs one."""
+    active = dependents(
+        chain, [node for node, need in zip(chain.inputs, needs, strict=True) if need]
+    )
+    return [index for index, output in enumerate(chain.outputs) if output.node not in active]
+
+
 def _used_inputs(chain: Chain) -> list[int]:
     used = set(Chain(chain.inputs, chain.outputs).nodes)
     return [index for index, node in enumerate(chain.inputs) if node in used]
@@ -83,6 +92,8 @@ class ChainFunction(torch.autograd.Function):
         outputs, kept = training.forward(tensors)
         ctx.training = training
         ctx.set_materialize_grads(False)
+        if training.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[index] for index in training.constant_outputs])
         ctx.save_for_backward(*[tensors[index] for index in training.reads], *kept)
         return tuple(outputs)
 

@@ -14,7 +14,7 @@ from bridge.modes import emulate
 from cupy_kernels.reductions import serialize
 from cupy_kernels.reductions.ir import Chain, Node, Output, dense_strides
 
-from .execute_autograd import Training, gradient_of
+from .execute_autograd import Training, constant_outputs, gradient_of
 from .execute_formula import formula_backward
 from .execute_plan import gradient_strides, signature_of
 
@@ -113,8 +113,10 @@ def _(
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.key, tensors, ctx.needs = inputs
     ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    ctx.mark_non_differentiable(*output[_roles(ctx.key)[0] :])
-    ctx.save_for_backward(*tensors, *output[len(_functional(ctx.key).outputs) :])
+    chain = _functional(ctx.key)
+    kept = output[len(chain.outputs) :]
+    ctx.mark_non_differentiable(*(output[i] for i in constant_outputs(chain, ctx.wanted)), *kept)
+    ctx.save_for_backward(*tensors, *kept)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:

@@ -1,0 +1,320 @@
+"""Each way in which a chain is tiled, forward and backward, against float64 torch."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bridge
+from bridge.launch import DTYPE_NAME
+from cupy_kernels.reductions.builder import Builder
+from cupy_kernels.reductions.ir import POINTWISE, Output, Window, dense_strides
+from models.fusion.execute import Executor
+from tests.support import assert_compiles
+
+gpu = pytest.mark.gpu
+
+
+def strides(shape, layout):
+    last = layout == "nhwc" and len(shape) > 2
+    return dense_strides(shape, [0, *range(2, len(shape)), 1] if last else None)
+
+
+def random(shape, device, layout="nchw", dtype=torch.float32):
+    return torch.empty_strided(shape, strides(shape, layout), dtype=dtype, device=device).normal_()
+
+
+def executor(build, tensors, layout="nchw"):
+    b = Builder()
+    results = build(b, *(b.input(t.shape, DTYPE_NAME[t.dtype]) for t in tensors))
+    results = results if isinstance(results, list) else [results]
+    dtype = DTYPE_NAME[tensors[0].dtype]
+    return Executor(b.finish([Output(y, dtype, strides(y.shape, layout)) for y in results]))
+
+
+def check(build, reference, *tensors, layout="nchw", grad=True):
+    """Checks the chain, and returns the names of its forward kernels."""
+    run = executor(build, tensors, layout)
+    bridge.check(lambda *t: run(*t)[0], reference, *tensors, grad=grad)
+    return [kernel.name.removeprefix("chain_") for _, kernel in run.kernels(*tensors)]
+
+
+def window(kernel, stride, padding, dilation=1, rank=2, **options):
+    return Window(*((n,) * rank for n in (kernel, stride, padding, dilation)), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "result", "dtype"),
+    [
+        ((2, 20, 9, 15), "nhwc", "nchw", torch.float32),
+        ((2, 3, 37, 41), "nchw", "nhwc", torch.float32),
+        ((3, 40, 6, 12), "nhwc", "nchw", torch.bfloat16),
+        ((2, 5, 7, 9), "nchw", "nchw", torch.float64),
+        pytest.param((5, 136, 33, 35), "nhwc", "nchw", torch.float16, marks=gpu),
+        pytest.param((9, 64, 56, 56), "nhwc", "nhwc", torch.bfloat16, marks=gpu),
+    ],
+)
+def test_map_in_every_layout(device, shape, source, result, dtype):
+    x, bias = random(shape, device, source, dtype), random((shape[1], 1, 1), device, dtype=dtype)
+
+    def build(b, x, bias):
+        return b.pointwise("mish", b.add(x, bias))
+
+    assert check(build, lambda x, bias: F.mish(x + bias), x, bias, layout=result) == ["map"]
+    assert executor(build, [x, bias], result)(x, bias)[0].stride() == strides(shape, result)
+
+
+def test_second_input_in_another_layout(device):
+    x, y = random((2, 24, 9, 11), device, "nhwc"), random((2, 24, 9, 11), device)
+    assert check(lambda b, x, y: b.mul(x, y), torch.mul, x, y) == ["map"]
+
+
+NUMBERS = {"hardtanh": (-1.0, 3.0), "leaky_relu": (0.2,), "elu": (1.5,), "softplus": (2.0, 6.0)}
+
+
+def in_torch(name, *operands):
+    if name == "gelu_tanh":
+        return F.gelu(*operands, approximate="tanh")
+    return (getattr(torch, name, None) or getattr(F, name))(*operands)
+
+
+def every_op(apply, tensors):
+    """One result for each op, each from its own operands."""
+    operands = iter(tensors)
+    return [
+        apply(name, next(operands), *(NUMBERS.get(name) or [next(operands) for _ in names[1:]]))
+        for name, names in POINTWISE.items()
+    ]
+
+
+def operands_of_every_op(make):
+    return [
+        make(name, position)
+        for name, names in POINTWISE.items()
+        for position in range(1 if name in NUMBERS else len(names))
+    ]
+
+
+def compare_every_op(tensors):
+    """Each op reads a row of one tensor, so that a few kernels serve them all."""
+    run = executor(lambda b, *nodes: every_op(b.pointwise, nodes), tensors)
+    bridge.check(run, lambda *t: tuple(every_op(in_torch, t)), *tensors, grad=True)
+
+
+def test_every_pointwise_op(device):
+    def make(name, position):
+        x = 3 * torch.randn(301, device=device)
+        is_positive = name in ("log", "sqrt", "rsqrt", "pow") and position == 0
+        return x.abs() + 0.1 if is_positive else x
+
+    compare_every_op(operands_of_every_op(make))
+
+
+def test_kinks_ties_and_nans_are_as_in_torch(device):
+    points = torch.tensor([-3.0, -1.0, 0.0, 1.0, 3.0, torch.nan], device=device)
+    grid = torch.cartesian_prod(points, points, points)[:-1].T.contiguous()
+    grid = torch.cat([grid, grid[:, :86]], 1)
+    tensors = operands_of_every_op(lambda name, position: grid[position].clone().requires_grad_())
+    ours = executor(lambda b, *nodes: every_op(b.pointwise, nodes), tensors)(*tensors)
+    theirs = every_op(in_torch, tensors)
+    for name, actual, expected in zip(POINTWISE, ours, theirs, strict=True):
+        torch.testing.assert_close(actual, expected, equal_nan=True, msg=name)
+    # What a gradient is at a NaN differs between torch's own back ends.
+    real = ~grid.isnan().any(0)
+    grads = [torch.autograd.grad(y, tensors, [real.float()] * len(y)) for y in (ours, theirs)]
+    for name, actual, expected in zip(operands_of_every_op(lambda *n: n), *grads, strict=True):
+        torch.testing.assert_close(actual[real], expected[real], equal_nan=True, msg=str(name))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dims", "kernels"),
+    [
+        ((3, 20, 5, 7), "nhwc", (1,), ["resident"]),
+        ((3, 70, 5, 7), "nchw", (1,), ["resident"]),
+        ((2, 3, 1100), "nchw", (2,), ["resident"]),
+        ((2, 8, 40, 41), "nhwc", (2, 3), ["partial", "sweep", "map"]),
+        pytest.param((4, 32768), "nchw", (1,), ["resident"], marks=gpu),
+        pytest.param((3, 1_000_003), "nchw", (1,), ["partial", "sweep", "map"], marks=gpu),
+    ],
+)
+def test_softmax_takes_the_fewest_passes(device, shape, layout, dims, kernels):
+    def reference(x):
+        return x.flatten(dims[0], dims[-1]).softmax(dims[0]).view(shape)
+
+    x = 3 * random(shape, device, layout)
+    assert check(lambda b, x: b.softmax(x, dims), reference, x) == kernels
+
+
+@pytest.mark.parametrize(("layout", "dim"), [("nchw", 2), ("nhwc", 1)])
+def test_one_block_sweeps_a_middling_reduction_and_finishes_it(device, layout, dim):
+    x = random((2, 300, 9) if dim == 1 else (2, 3, 5001), device)
+    kernels = check(
+        lambda b, x: b.pointwise("sqrt", b.var(x, dim)),
+        lambda x: x.std(dim, keepdim=True),
+        x,
+        layout=layout,
+    )
+    assert kernels == ["sweep"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "shape", "pool"),
+    [
+        ("max", "nhwc", (2, 8, 13, 12), window(3, 2, 1, ceil_mode=True)),
+        ("max", "nchw", (2, 3, 13, 12), window(2, 3, 1, dilation=2)),
+        ("avg", "nchw", (2, 3, 13, 12), window(3, 2, 1, ceil_mode=True, count_include_pad=False)),
+        ("avg", "nhwc", (2, 4, 5, 6, 3), window(3, 2, 0, rank=3, ceil_mode=True)),
+        pytest.param("max", "nchw", (2, 3, 40, 40), window(17, 5, 8), marks=gpu),
+    ],
+)
+def test_pools(device, kind, layout, shape, pool):
+    def reference(x):
+        middle = [pool.dilation] if kind == "max" else []
+        last = [] if kind == "max" else [pool.count_include_pad]
+        function = getattr(F, f"{kind}_pool{len(pool.kernel)}d")
+        return function(x.tanh(), *pool[:3], *middle, pool.ceil_mode, *last)
+
+    def build(b, x):
+        return getattr(b, f"{kind}_pool")(b.pointwise("tanh", x), pool)
+
+    assert check(build, reference, random(shape, device, layout) / 2) == ["map"]
+
+
+def test_max_pool_keeps_nan_and_gives_the_first_tie_the_gradient(device):
+    x = torch.tensor([[[2.0, 2, 1, 1, torch.nan, 3]]], device=device, requires_grad=True)
+    (y,) = executor(lambda b, x: b.max_pool(x, window(3, 3, 0, rank=1)), [x])(x)
+    y.sum().backward()
+    assert y[0, 0, 0] == 2 and y[0, 0, 1].isnan()
+    assert x.grad.flatten().tolist() == [1, 0, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("reducer", ["max", "min"])
+def test_max_along_a_dim_keeps_nan_and_gives_the_first_tie_the_gradient(device, reducer):
+    sign = 1 if reducer == "max" else -1
+    x = (sign * torch.tensor([[2.0, 2, 1], [1, torch.nan, 3]], device=device)).requires_grad_()
+    (y,) = executor(lambda b, x: b.reduce(reducer, x, 1), [x])(x)
+    y.sum().backward()
+    assert y[0] == 2 * sign and y[1].isnan()
+    assert x.grad.tolist() == [[1, 0, 0], [0, 1, 0]]
+
+
+def test_variance_does_not_cancel(device):
+    x = torch.tensor([10000.0, 10001, 10002, 10003], device=device)
+    assert executor(lambda b, x: b.var(x, 0, correction=0), [x])(x)[0].item() == 1.25
+
+
+def batch_norm_executor(shape):
+    b = Builder()
+    x, *vectors = b.input(shape, "float32"), *(b.input(shape[1:2], "float32") for _ in range(4))
+    y, updates = b.batch_norm(x, vectors[:2], *vectors[2:], True, 0.1, 1e-5)
+    output = Output(b.pointwise("relu", y), "float32")
+    return Executor(b.finish([output], updates, [b.input((), "int64")]))
+
+
+class BatchNormRelu(torch.nn.BatchNorm2d):
+    run = None
+
+    def forward(self, x):
+        if self.run is None:
+            return super().forward(x).relu()
+        statistics = self.running_mean, self.running_var
+        return self.run(x, *statistics, self.weight, self.bias, self.num_batches_tracked)[0]
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_batch_norm_takes_three_kernels_each_way_with_its_statistics(device, layout):
+    x = random((3, 12, 17, 19), device, layout) + 2
+    reference = BatchNormRelu(12).to(device)
+    for tensor in (reference.weight, reference.bias, reference.running_mean):
+        tensor.data.normal_()
+    ours = copy.deepcopy(reference)
+    ours.run = batch_norm_executor(x.shape)
+    bridge.check(ours, reference, x, grad=True)
+    with bridge.trace() as launches:
+        ours(x.requires_grad_()).backward(torch.randn_like(x))
+    assert len(launches) == 6
+    assert ours.num_batches_tracked == 1
+
+
+def test_batch_norm_refuses_one_value_per_channel():
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        batch_norm_executor((1, 2, 1, 1))
+
+
+def test_a_pool_between_norms_is_computed_once(device):
+    def build(b, x):
+        pooled = b.max_pool(b.layer_norm(x, 1, None, None, 1e-5), window(2, 2, 0))
+        return b.group_norm(pooled, 2, None, None, 1e-5)
+
+    def reference(x):
+        return F.group_norm(F.max_pool2d(F.layer_norm(x, x.shape[-1:]), 2), 2)
+
+    x = random((2, 8, 40, 42), device, "nhwc")
+    check(build, reference, x)
+    assert sum("max_pool" in line for line in executor(build, [x]).describe(x)) == 1
+
+
+def test_a_reshape_that_no_axes_fit_goes_through_memory(device):
+    def build(b, x):
+        return b.softmax(b.reshape(b.permute(b.pointwise("exp", x), (1, 0)), (6, 4)), 1)
+
+    check(build, lambda x: x.exp().T.reshape(6, 4).softmax(1), random((6, 4), device))
+
+
+def test_a_very_long_chain_is_split(device):
+    def build(b, x):
+        for _ in range(600):
+            x = b.add(x, 1)
+        return x
+
+    x = torch.arange(5.0, device=device)
+    run = executor(build, [x])
+    assert torch.equal(run(x)[0], x + 600)
+    assert 1 < len(run.kernels(x)) < 10
+
+
+def everything(b, x, bias):
+    y = b.max_pool(b.pointwise("gelu", b.group_norm(b.add(x, bias), 4, None, None, 1e-5)), POOL)
+    return [b.softmax(y, 1), b.squeeze(b.mean(y, (1, 2, 3)), (1, 2, 3))]
+
+
+POOL = window(3, 2, 1)
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_the_batch_size_never_changes_the_source(layout):
+    def kernels(batch):
+        tensors = [random((batch, 24, 61, 63), "meta", layout), random((24, 1, 1), "meta")]
+        return [kernel for _, kernel in executor(everything, tensors).kernels(*tensors)]
+
+    assert kernels(2) == kernels(3) == kernels(64) == kernels(1001)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_forward_and_backward_kernels_compile_for_gpus(device, dtype):
+    x = random((2, 8, 21, 23), device, "nhwc", dtype).requires_grad_()
+    bias = random((8, 1, 1), device, dtype=dtype).requires_grad_()
+    with bridge.trace() as launches:
+        results = executor(everything, [x, bias])(x, bias)
+        torch.autograd.backward(results, [torch.randn_like(y) for y in results])
+    for kernel in {launch.kernel for launch in launches}:
+        assert_compiles(kernel)
+
+
+def test_gradients_that_nobody_needs_are_skipped_and_linear_inputs_not_saved(device):
+    x, bias = random((2, 8, 5, 5), device).requires_grad_(), random((8, 1, 1), device)
+    y, constant = executor(lambda b, x, bias: [b.add(x, bias), b.detach(x)], [x, bias])(x, bias)
+    assert not constant.requires_grad and y.grad_fn.saved_tensors == ()
+    with bridge.trace() as launches:
+        y.sum().backward()
+    assert len(launches) == 1 and torch.equal(x.grad, torch.ones_like(x))
+
+
+def test_executor_survives_pickling_and_refuses_other_shapes(device):
+    x = random((3, 5), device)
+    run = executor(lambda b, x: b.log_softmax(x, 1), [x])
+    assert torch.equal(pickle.loads(pickle.dumps(run))(x)[0], run(x)[0])
+    with pytest.raises(ValueError, match=r"must be float32 of shape \(3, 5\)"):
+        run(x[:2])
