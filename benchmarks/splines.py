@@ -26,7 +26,7 @@ WORKERS = 8
 
 def our_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
     function: Any = packed_rq_spline if len(groups) == 1 else rq_spline
-    return function(x, *groups, BOUND, convention="zuko")  # type: ignore[no-any-return]
+    return function(x, *groups, BOUND, convention="zuko")
 
 
 def our_sliced_spline(x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def our_sliced_spline(x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
 def zuko_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
     parts = groups[0].split(GROUPS, -1) if len(groups) == 1 else groups
     transform = zuko.transforms.MonotonicRQSTransform(*parts, bound=BOUND)
-    return transform.call_and_ladj(x)  # type: ignore[no-any-return]
+    return transform.call_and_ladj(x)
 
 
 def spline_case(rows: int, packed: bool) -> Callable[[], Row]:
@@ -45,7 +45,8 @@ def spline_case(rows: int, packed: bool) -> Callable[[], Row]:
     inputs = [torch.randn(rows, FEATURES, *shape, device="cuda") for shape in [(), *shapes]]
     inputs = [tensor.requires_grad_() for tensor in inputs]
     upstream = [torch.randn_like(inputs[0]) for _ in range(2)]
-    sides = {"ours": our_spline, "compiled": torch.compile(zuko_spline, dynamic=False)}
+    sides: dict[str, Any] = {"ours": our_spline}
+    sides["compiled"] = torch.compile(zuko_spline, dynamic=False)
     if packed:
         sides["sliced"] = our_sliced_spline
     if rows == SMALL:
@@ -142,7 +143,7 @@ def compiled_log_prob(flow: Any, per_graph: int = LAYERS_PER_GRAPH) -> Callable[
         x, total = x.detach().requires_grad_(), x.new_zeros(len(x)).requires_grad_()
         for stretch in stretches:
             x, total = compiled(stretch, x, total)
-        return base.log_prob(x).sum(-1) + total  # type: ignore[no-any-return]
+        return base.log_prob(x).sum(-1) + total
 
     return log_prob
 

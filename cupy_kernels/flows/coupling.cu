@@ -23,7 +23,8 @@ using Values = ck::View<const VALUE_T, RANK>;
 using Parameters = ck::View<const PARAMETER_T, RANK>;  // (..., mapped * PARAMETERS, pixels...)
 
 struct CouplingShape {
-  i64 features, mapped, pixels, fed;
+  i64 features, mapped, pixels;
+  i64 fed;    // The features in a row of feed.
   i64 dense;  // The parameters are contiguous and there is one pixel.
 };
 
@@ -84,12 +85,12 @@ __device__ __forceinline__ void load_parameters(Tile& tile, const Parameters& pa
 }
 
 // `frozen`, if given, marks the elements of a row that stay as they are although their feature is
-// mapped: a mask over pixels. `earlier` may be null.
+// mapped: a mask over pixels. `earlier` may be null, or log_det itself.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS)
     coupling_forward(Values x, Parameters parameters, const VALUE_T* earlier, const int* order,
                      const bool* frozen, const int* destination, const int* feed_slot,
-                     VALUE_T* __restrict__ y, VALUE_T* __restrict__ log_det,
+                     VALUE_T* __restrict__ y, VALUE_T* log_det,
                      VALUE_T* __restrict__ feed, Real* __restrict__ partials, CouplingShape shape,
                      ck::Rows rows, Map::Settings settings) {
   __shared__ Tile tiles[THREADS / ck::WARP];
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(THREADS)
 
 // The three gradients that it writes are contiguous, or null where they are not wanted.
 template <int THREADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     coupling_backward(Values x, Parameters parameters, const int* order, const bool* frozen,
                       const int* destination, const int* feed_slot, Values grad_y,
                       ck::View<const VALUE_T, 1> grad_log_det, Values grad_feed,

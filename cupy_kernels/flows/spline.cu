@@ -17,25 +17,35 @@ using Real = ck::Compute<VALUE_T>;
 using Map = ck::Spline<Real, BINS, ck::CONVENTION, INVERSE>;
 using Tile = ck::ParameterTile<Real, Map::PARAMETERS>;
 using Values = ck::View<const VALUE_T, RANK>;
-using Parameters = ck::View<const PARAMETER_T, RANK + 1>;
+using Strided = ck::View<const PARAMETER_T, RANK + 1>;
+
+// A group of parameters. Where a pointer says enough, the host is spared the shape and strides.
+// Packed parameters come as `widths`, and the other two groups are null.
+template <Layout> struct Argument { using type = const PARAMETER_T*; };
+template <> struct Argument<STRIDED> { using type = Strided; };
+using Group = Argument<LAYOUT>::type;
 
 template <int N>
-__device__ __forceinline__ void load_group(Tile& tile, int column, const Parameters& group,
+__device__ __forceinline__ void load_group(Tile& tile, int column, const PARAMETER_T* group,
                                            const ck::WarpElements& elements) {
-  if constexpr (LAYOUT != STRIDED) {
-    tile.load_dense<N>(column, group.data + elements.first * N, elements.count);
-  } else if (elements.active) {
-    const PARAMETER_T* start = &group[elements.mine * group.shape[RANK]];
-    tile.load_strided<N>(column, start, group.stride[RANK]);
-  }
+  tile.load_dense<N>(column, group + elements.first * N, elements.count);
 }
 
-// A caller with all 3 BINS - 1 parameters of each element in one array passes that for each group.
-__device__ __forceinline__ void load_parameters(Tile& tile, const Parameters& widths,
-                                                const Parameters& heights,
-                                                const Parameters& derivatives,
+template <int N>
+__device__ __forceinline__ void load_group(Tile& tile, int column, const Strided& group,
+                                           const ck::WarpElements& elements) {
+  if (!elements.active) return;
+  tile.load_strided<N>(column, &group[elements.mine * group.shape[RANK]], group.stride[RANK]);
+}
+
+// Strided parameters that are all in one array come as each of the three groups.
+__device__ __forceinline__ bool holds_all(const Strided& all) { return all.shape[RANK] != BINS; }
+__device__ __forceinline__ bool holds_all(const PARAMETER_T*) { return LAYOUT == PACKED; }
+
+__device__ __forceinline__ void load_parameters(Tile& tile, const Group& widths,
+                                                const Group& heights, const Group& derivatives,
                                                 const ck::WarpElements& elements) {
-  if (LAYOUT == PACKED || (LAYOUT == STRIDED && widths.shape[RANK] != BINS)) {
+  if (holds_all(widths)) {
     load_group<Map::PARAMETERS>(tile, 0, widths, elements);
   } else {
     load_group<BINS>(tile, 0, widths, elements);
@@ -48,7 +58,7 @@ __device__ __forceinline__ void load_parameters(Tile& tile, const Parameters& wi
 // y has the shape of x; log_det has one number for each of `rows`.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS)
-    spline_forward(Values x, Parameters widths, Parameters heights, Parameters derivatives,
+    spline_forward(Values x, Group widths, Group heights, Group derivatives,
                    VALUE_T* __restrict__ y, VALUE_T* __restrict__ log_det,
                    Real* __restrict__ partials, ck::Rows rows, Map::Settings settings) {
   __shared__ Tile tiles[THREADS / ck::WARP];
@@ -76,7 +86,7 @@ __global__ void __launch_bounds__(THREADS)
 // 3 BINS - 1 parameters in a row.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS)
-    spline_backward(Values x, Parameters widths, Parameters heights, Parameters derivatives,
+    spline_backward(Values x, Group widths, Group heights, Group derivatives,
                     Values grad_y, ck::View<const VALUE_T, 1> grad_log_det,
                     VALUE_T* __restrict__ grad_x, PARAMETER_T* __restrict__ grad_widths,
                     PARAMETER_T* __restrict__ grad_heights,

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributions import Transform
-from torch.nn.modules import module as torch_module
 
 from .coupling import Carry, Coupling
+from .coupling_links import Link, is_plain, run_links
 from .permutation import Permutation
 
 
@@ -77,19 +77,12 @@ def run_chain(
     """Apply ``steps`` in the order given, and sum their log-dets over events of ``event_dim``."""
     carry, position = Carry(x), 0
     while position < len(steps):
+        links, position = _take_links(steps, contexts, position, event_dim, inverse)
+        if links:
+            carry = run_links(links, carry, inverse)
+            continue
         step, context = steps[position], contexts[position]
         position += 1
-        if is_plain(step, Coupling) and step.event_dim == event_dim:
-            destination = None
-            if _continues(step, steps, position, Permutation):
-                moves = steps[position]
-                destination = moves.inverse_destination if inverse else moves.forward_destination
-                position += 1
-            following = steps[position] if _continues(step, steps, position, Coupling) else None
-            if following is not None and (following.by_pixel or not following.kept):
-                following = None
-            carry = step.advance(carry, context, inverse, destination, following)
-            continue
         call = step.inverse if inverse else step
         x, log_det = call(carry.x) if context is None else call(carry.x, context=context)
         before, after = event_dims(step, inverse)
@@ -101,24 +94,34 @@ def run_chain(
     return carry.x, carry.log_det
 
 
-def is_plain(module: nn.Module, kind: Any) -> bool:
-    """Tell whether ``module`` is a ``kind`` that nobody would notice being run by other means."""
-    own: Any = type(module)
-    return (
-        isinstance(module, kind)
-        and own.forward is kind.forward
-        and getattr(own, "inverse", None) is getattr(kind, "inverse", None)
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
-    )
+def _take_links(
+    steps: Sequence[Any],
+    contexts: Sequence[Tensor | None],
+    position: int,
+    event_dim: int,
+    inverse: bool,
+) -> tuple[list[Link], int]:
+    """Return the coupling layers from ``position`` on, each with the permutation that follows it,
+    and the position after them."""
+    links: list[Link] = []
 
+    def comes_next(kind: type) -> bool:
+        if position == len(steps) or not is_plain(steps[position], kind):
+            return False
+        step = steps[position]
+        return step.event_dim == event_dim and (
+            not links or step.features == links[0].layer.features
+        )
 
-def _continues(layer: Coupling, steps: Sequence[Any], position: int, kind: type) -> bool:
-    if position == len(steps) or not is_plain(steps[position], kind):
-        return False
-    step = steps[position]
-    return bool(step.features == layer.features and step.event_dim == layer.event_dim)
+    while comes_next(Coupling):
+        links.append(Link(steps[position], contexts[position], None))
+        position += 1
+        if comes_next(Permutation):
+            moves = steps[position]
+            destination = moves.inverse_destination if inverse else moves.forward_destination
+            links[-1] = Link(links[-1].layer, links[-1].context, destination)
+            position += 1
+    return links, position
 
 
 def _modules_in(transform: Any) -> list[nn.Module]:

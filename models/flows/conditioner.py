@@ -28,11 +28,11 @@ def condition(conditioner: nn.Module, kept: Tensor, context: Tensor | None, dims
     A module that can take only one argument gets the context as further features.
     """
     if type(conditioner).forward not in (nn.Sequential.forward, nn.Linear.forward):
-        return conditioner(kept) if context is None else conditioner(kept, context)  # type: ignore[no-any-return]
+        return conditioner(kept) if context is None else conditioner(kept, context)
     if context is not None:
         kept = join_context(kept, context, dims)
     if dims == 1 or kept.dim() == dims + 1:
-        return conditioner(kept)  # type: ignore[no-any-return]
+        return conditioner(kept)
     # Convolutions take exactly one batch axis.
     batch = kept.shape[:-dims]
     parameters: Tensor = conditioner(kept.reshape(batch.numel(), *kept.shape[-dims:]))

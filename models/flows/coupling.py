@@ -136,9 +136,15 @@ class Coupling(nn.Module):
         """Return the conditioner's input: a view, where the kept features are evenly spaced."""
         if self.by_pixel:
             return torch.where(self.mask, x, 0)
-        if self._kept_slice is None:
-            return x.index_select(-self.event_dim, self.order[self.mapped :])
-        return x[(..., slice(*self._kept_slice), *[slice(None)] * (self.event_dim - 1))]
+        index = self.kept_index()
+        if isinstance(index, Tensor):
+            return x.index_select(-self.event_dim, index)
+        every_pixel: Any = [slice(None)] * (self.event_dim - 1)
+        return x[(..., index, *every_pixel)]
+
+    def kept_index(self) -> slice | Tensor:
+        """Return the index of the kept features: a slice if there is one."""
+        return self.order[self.mapped :] if self._kept_slice is None else slice(*self._kept_slice)
 
     def extra_repr(self) -> str:
         shape = f"mask={tuple(self.mask.shape)}, mapped={self.mapped}"

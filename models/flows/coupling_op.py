@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bridge.autograd import FusedOp
-from bridge.launch import DTYPE_NAME, device_of, run, strided
+from bridge.launch import DTYPE_NAME, device_of, run
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.coupling import AFFINE, parameters_per_element
 from cupy_kernels.flows.spline import Launches, Settings
@@ -45,7 +45,7 @@ def couple(operands: Operands, options: Options) -> Sequence[Tensor]:
     given = [operand is not None for operand in operands]
     tensors = [operand for operand in operands if operand is not None]
     op = _feeding_op if options.fed else _op
-    return op(tensors, (*given, *options[:-1], *options.settings))  # type: ignore[no-any-return]
+    return op(tensors, (*given, *options[:-1], *options.settings))
 
 
 _OPERANDS = len(Operands._fields)
@@ -69,7 +69,11 @@ def _map_formula(x: Tensor, parameters: Tensor, options: Options) -> tuple[Tenso
 
 
 def _formula(*arguments: Any) -> tuple[Tensor, ...]:
-    operands, options = _unflatten(arguments[:-_NUMBERS], arguments[-_NUMBERS:])
+    return coupling_formula(*_unflatten(arguments[:-_NUMBERS], arguments[-_NUMBERS:]))
+
+
+def coupling_formula(operands: Operands, options: Options) -> tuple[Tensor, ...]:
+    """:func:`couple` in plain torch."""
     x, axis = operands.x, operands.x.dim() - options.event_dims
     width = parameters_per_element(options.bins)
     mapped = operands.parameters.shape[axis] // width
@@ -116,7 +120,7 @@ def _plan(operands: Operands, options: Options) -> Launches:
 def _allocate(tensors: Sequence[Tensor], numbers: Sequence[Any], save: bool) -> tuple[Tensor, ...]:
     x, shape = tensors[0], tensors[0].shape
     axis, fed = len(shape) - numbers[_OPERANDS], numbers[_OPERANDS + 3]
-    y, log_det = x.new_empty(shape), x.new_empty(shape[:axis])
+    y, log_det = x.new_empty(size=shape), x.new_empty(size=shape[:axis])
     if not fed:
         return y, log_det
     return y, log_det, x.new_empty((*shape[:axis], fed, *shape[axis + 1 :]))
@@ -127,7 +131,7 @@ def _forward(tensors: Sequence[Tensor], numbers: Sequence[Any], outputs: Sequenc
     order, earlier, *tables = operands[2:]
     y, log_det = outputs[:2]
     feed = outputs[2] if options.fed else None
-    inputs = strided(operands.x), strided(operands.parameters), earlier, order, *tables
+    inputs = operands.x, operands.parameters, earlier, order, *tables
     run_forward(_plan(operands, options), log_det, *inputs, y, log_det, feed)
 
 
@@ -141,13 +145,15 @@ def _backward(
     operands, options = _unflatten(tensors, numbers)
     x, parameters = operands.x, operands.parameters
     launches = _plan(operands, options)
-    found = [t.new_empty(t.shape) if need else None for t, need in zip(tensors, needs, strict=True)]
+    found = [
+        t.new_empty(size=t.shape) if need else None for t, need in zip(tensors, needs, strict=True)
+    ]
     grad_earlier = None if operands.earlier is None else found[3]
     grad_feed = grads[2] if options.fed else grads[0]  # Not read if nothing is fed.
     run(
         launches.backward,
-        *(strided(x), strided(parameters), operands.order, *operands[4:]),
-        *(strided(grads[0]), strided(grads[1].reshape(-1)), strided(grad_feed)),
+        *(x, parameters, operands.order, *operands[4:]),
+        *(grads[0], grads[1].reshape(-1), grad_feed),
         *(found[0], found[1], grad_earlier, *launches.structs),
     )
     return found

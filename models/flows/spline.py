@@ -1,5 +1,6 @@
 """The rational-quadratic spline with parameters for each element."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.autograd import FusedOp
-from bridge.launch import DTYPE_NAME, device_of, run, strided
+from bridge.autograd import FusedOp, is_traced
+from bridge.launch import DTYPE_NAME, run
 from cupy_kernels.flows import spline
 from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Launches, Settings
+from cupy_kernels.runtime.device import get_device
 
+from .sliced_gradient import are_slices, split_gradient
 from .spline_formula import spline_formula
-from .validation import FLOATS, autocast_inputs, compute_type
+from .validation import FLOATS, HALVES, autocast_inputs, compute_type
+
+# With fewer width logits than this, autograd joins three gradients faster than Python can spare it to.
+FEWEST_JOINED_WIDTHS = 2**20
 
 
 def rq_spline(
@@ -103,18 +109,13 @@ def apply_spline(
     x: Tensor, groups: Sequence[Tensor], inverse: bool, event_dims: int, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """Check and apply a spline whose parameters come as three ``groups``, or packed as one."""
-    _check_groups(x, groups)
-    (x,) = autocast_inputs(x)
-    if any([group.dtype != x.dtype for group in groups]):
-        x, groups = _promote(x, groups)
-    shape = x.shape
-    if any([group.shape[:-1] != shape for group in groups]):
-        x, groups = _broadcast(x, groups)
-        shape = x.shape
-    if not 0 <= event_dims <= len(shape):
-        raise ValueError(f"event_dims must be 0 to {len(shape)} for this input, got {event_dims}")
-    options = (bool(inverse), event_dims, *settings)
-    if not shape:  # The kernels' views have at least one axis.
+    if not _is_ready(x, groups):
+        x, groups = _make_ready(x, groups)
+    rank = x.dim()
+    if not 0 <= event_dims <= rank:
+        raise ValueError(f"event_dims must be 0 to {rank} for this input, got {event_dims}")
+    options = (bool(inverse), event_dims, _joins_gradients(groups), *settings)
+    if not rank:  # The kernels' views have at least one axis.
         y, log_det = _op([tensor.unsqueeze(0) for tensor in (x, *groups)], options)
         return y[0], log_det[0]
     y, log_det = _op((x, *groups), options)
@@ -138,6 +139,40 @@ def split_packed(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     bins = (parameters.shape[-1] + 1) // 3
     widths, heights, derivatives = parameters.split([bins, bins, bins - 1], dim=-1)
     return widths, heights, derivatives
+
+
+def _is_ready(x: Tensor, groups: Sequence[Tensor]) -> bool:
+    """Tell, at the least cost, whether the arguments are valid and need no conversion."""
+    if not isinstance(x, Tensor):
+        return False
+    dtype, device = x.dtype, x.device
+    for group in groups:
+        if not isinstance(group, Tensor) or group.dtype != dtype or group.device != device:
+            return False
+    if dtype not in FLOATS or (dtype in HALVES and torch._C._is_any_autocast_enabled()):
+        return False
+    shape = groups[0].shape
+    if shape != (*x.shape, size := shape[-1] if shape else 0):
+        return False
+    if len(groups) == 1:
+        return size % 3 == 2 and MIN_BINS <= (size + 1) // 3 <= MAX_BINS
+    matches = groups[1].shape == shape and groups[2].shape == (*x.shape, size - 1)
+    return matches and MIN_BINS <= size <= MAX_BINS
+
+
+def _make_ready(x: Tensor, groups: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    _check_groups(x, groups)
+    x, groups = _promote(autocast_inputs(x)[0], groups)
+    if any([group.shape[:-1] != x.shape for group in groups]):
+        return _broadcast(x, groups)
+    return x, groups
+
+
+def _joins_gradients(groups: Sequence[Tensor]) -> bool:
+    """Tell whether to write the gradients of three slices as one. Compilers join them as they like."""
+    if len(groups) == 1 or torch.compiler.is_compiling() or is_traced():
+        return False
+    return groups[0].numel() >= FEWEST_JOINED_WIDTHS and are_slices(groups)
 
 
 def _check_groups(x: Tensor, groups: Sequence[Tensor]) -> None:
@@ -178,8 +213,8 @@ def _broadcast(x: Tensor, groups: Sequence[Tensor]) -> tuple[Tensor, list[Tensor
 
 
 def _formula(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    count = len(rest) - 2 - len(Settings._fields)
-    inverse, event_dims, *settings = rest[count:]
+    count = len(rest) - 3 - len(Settings._fields)
+    inverse, event_dims, _, *settings = rest[count:]
     groups = [group.to(compute_type(x.dtype)) for group in rest[:count]]
     widths, heights, derivatives = groups if count == 3 else split_packed(groups[0])
     y, log_det = spline_formula(
@@ -197,63 +232,87 @@ def _layout(groups: Sequence[Tensor]) -> str:
     if widths.is_contiguous() and heights.is_contiguous() and derivatives.is_contiguous():
         return spline.SEPARATE
     # Three neighbouring slices of one contiguous tensor are read as that tensor.
-    *shape, bins = widths.shape
-    strides, start, step = widths.stride(), widths.data_ptr(), bins * widths.itemsize
-    if heights.data_ptr() != start + step or derivatives.data_ptr() != start + 2 * step:
-        return spline.STRIDED
-    if not strides == heights.stride() == derivatives.stride():
-        return spline.STRIDED
-    expected = 1
-    for size, stride in zip((3 * bins - 1, *reversed(shape)), reversed(strides), strict=True):
-        if size > 1 and stride != expected:
-            return spline.STRIDED
-        expected *= size
-    return spline.PACKED
+    shape, strides, start = widths.shape, widths.stride(), widths.data_ptr()
+    step = shape[-1] * widths.itemsize
+    adjacent = heights.data_ptr() == start + step and derivatives.data_ptr() == start + 2 * step
+    if adjacent and strides == heights.stride() == derivatives.stride() == _packed(shape)[1]:
+        return spline.PACKED
+    return spline.STRIDED
 
 
-def _plan(tensors: Sequence[Tensor], options: Sequence[Any]) -> tuple[Launches, list[Any]]:
+@functools.lru_cache(maxsize=256)
+def _packed(widths_shape: torch.Size) -> tuple[torch.Size, tuple[int, ...]]:
+    """Return the shape and strides of the contiguous tensor that such widths are a slice of."""
+    whole = torch.empty(*widths_shape[:-1], 3 * widths_shape[-1] - 1, device="meta")
+    return whole.shape, whole.stride()
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_for(
+    shape: torch.Size,
+    groups: int,
+    dtype: torch.dtype,
+    parameter_dtype: torch.dtype,
+    layout: str,
+    options: tuple[Any, ...],
+    device: int,
+) -> Launches:
+    inverse, event_dims, _, *settings = options
+    bins = (shape[-1] + 1) // 3 if groups == 1 else shape[-1]
+    dtypes = DTYPE_NAME[dtype], DTYPE_NAME[parameter_dtype]
+    problem = shape[:-1], event_dims, bins, *dtypes, layout, inverse, Settings(*settings)
+    return spline.plan(*problem, get_device(device))
+
+
+def _plan(tensors: Sequence[Tensor], options: tuple[Any, ...]) -> tuple[Launches, Sequence[Any]]:
     """Return the launches, and the input and parameter arguments that both start with."""
-    x, *groups = tensors
-    inverse, event_dims, *settings = options
-    packed, first = len(groups) == 1, groups[0]
-    launches = spline.plan(
-        x.shape,
-        event_dims,
-        (first.shape[-1] + 1) // 3 if packed else first.shape[-1],
-        DTYPE_NAME[x.dtype],
-        DTYPE_NAME[first.dtype],
-        _layout(groups),
-        inverse,
-        Settings(*settings),
-        device_of(x),
+    x, first, groups = tensors[0], tensors[1], tensors[1:]
+    layout = _layout(groups)
+    launches = _plan_for(
+        first.shape, len(groups), x.dtype, first.dtype, layout, options, x.get_device()
     )
-    return launches, [strided(tensor) for tensor in (x, *(groups * 3 if packed else groups))]
+    if layout == spline.PACKED:
+        whole = first if len(groups) == 1 else first.as_strided(*_packed(first.shape))
+        return launches, (x, whole, None, None)
+    return launches, (x, first, first, first) if len(groups) == 1 else tensors
 
 
 def _allocate(tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> tuple[Tensor, ...]:
     x, event_dims = tensors[0], options[1]
-    return x.new_empty(x.shape), x.new_empty(x.shape[: x.dim() - event_dims])
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    return y, x.new_empty(size=x.shape[:-event_dims]) if event_dims else torch.empty_like(y)
 
 
-def _forward(tensors: Sequence[Tensor], options: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+def _forward(
+    tensors: Sequence[Tensor], options: tuple[Any, ...], outputs: Sequence[Tensor]
+) -> None:
     launches, inputs = _plan(tensors, options)
     run_forward(launches, outputs[1], *inputs, *outputs)
 
 
 def _backward(
     tensors: Sequence[Tensor],
-    options: Sequence[Any],
+    options: tuple[Any, ...],
     kept: Sequence[Tensor],
     grads: Sequence[Tensor],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     launches, inputs = _plan(tensors, options)
-    found = [t.new_empty(t.shape) if need else None for t, need in zip(tensors, needs, strict=True)]
-    # grad_x, grad_widths, grad_heights, grad_derivatives, grad_packed
-    targets = (*found, None) if len(found) == 4 else (found[0], None, None, None, found[1])
-    upstream = strided(grads[0]), strided(grads[1].reshape(-1))
-    run(launches.backward, *inputs, *upstream, *targets, *launches.structs)
-    return found
+    x, joined = tensors[0], options[2] and inputs[2] is None
+    grad_x = x.new_empty(size=x.shape) if needs[0] else None
+    packed = None
+    groups: list[Tensor | None] = [None] * 3
+    if joined or (len(tensors) == 2 and needs[1]):
+        packed = inputs[1].new_empty(size=inputs[1].shape)
+    elif len(tensors) == 4:
+        groups = [
+            tensors[i].new_empty(size=tensors[i].shape) if needs[i] else None for i in (1, 2, 3)
+        ]
+    upstream = grads[0], grads[1].reshape(-1)
+    run(launches.backward, *inputs, *upstream, grad_x, *groups, packed, *launches.structs)
+    if joined and packed is not None:
+        return [grad_x, *split_gradient(packed, [tensor.shape[-1] for tensor in tensors[1:]])]
+    return [grad_x, packed] if len(tensors) == 2 else [grad_x, *groups]
 
 
 _op = FusedOp(

@@ -58,7 +58,7 @@ def zuko_circular_spline(*parameters: Tensor, slope: float = 1e-3) -> Transform:
     from zuko.transforms import CircularShiftTransform, ComposedTransform
 
     spline = zuko_spline(*parameters, bound=math.pi, slope=slope)
-    return ComposedTransform(CircularShiftTransform(bound=math.pi), spline)  # type: ignore[no-any-return]
+    return ComposedTransform(CircularShiftTransform(bound=math.pi), spline)
 
 
 _ZUKO_SPLINES: dict[tuple[str, str], Callable[..., Transform]] = {
@@ -70,7 +70,7 @@ _ZUKO_SPLINES: dict[tuple[str, str], Callable[..., Transform]] = {
 def _zuko_changes(layer: Any) -> Changes | None:
     univariate, keywords = vars(layer).get("univariate"), {}
     if isinstance(univariate, partial) and not univariate.args:
-        univariate, keywords = univariate.func, univariate.keywords
+        keywords, univariate = univariate.keywords, univariate.func
     if univariate in _ZUKO_SPLINES.values():
         return {"univariate": layer.univariate}
     if _origin(univariate) not in _ZUKO_SPLINES:

@@ -10,10 +10,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cupy_kernels.flows.spline import Settings
 
 from .spline import apply_spline, settings_for
+
+
+class _OptimizerSteps:
+    """Counts the steps of all optimisers: the fused ones leave version counters as they are."""
+
+    def __init__(self) -> None:
+        self._steps: int | None = None
+
+    def count(self) -> int:
+        if self._steps is None:
+            self._steps = 0
+            register_optimizer_step_post_hook(self._note_step)
+        return self._steps
+
+    def _note_step(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._steps = self.count() + 1
+
+
+_optimizer_steps = _OptimizerSteps()
 
 
 class _Pair(NamedTuple):
@@ -96,7 +117,7 @@ class PairedTransform(Transform):
         tensors = (x, y, *self._dependencies())
         versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
         identities = [(id(tensor), tensor.requires_grad) for tensor in tensors]
-        return torch.is_grad_enabled(), versions, identities
+        return torch.is_grad_enabled(), versions, identities, _optimizer_steps.count()
 
     def _is_fresh(self, last: _Pair) -> bool:
         return last.stamp == self._stamp(last.x, last.y)
@@ -131,7 +152,7 @@ class FlowTransform(PairedTransform, nn.Module):
 
     def _evaluate(self, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         call = self.module.inverse if inverse else self.module
-        return call(values, *self.arguments)  # type: ignore[no-any-return]
+        return call(values, *self.arguments)
 
     def _dependencies(self) -> Iterable[Tensor]:
         tensors = [argument for argument in self.arguments if isinstance(argument, Tensor)]

@@ -12,6 +12,7 @@ from cupy_kernels.flows import coupling
 from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import EMULATED
 from models import AffineCoupling, Flow, Permutation, SplineCoupling
+from models.flows import coupling_run
 
 IRREGULAR = [True, True, False, True, False, False, False]
 
@@ -65,13 +66,24 @@ class ByDefinition(nn.Module):
         return x, total
 
 
-def check(layers, inverse, x, *context):
-    flow = Flow(x.shape[-layers[0].event_dim :], layers).to(x.device, x.dtype)
-    candidate = flow.inverse if inverse else flow
-    # cuDNN's weight gradients vary from run to run.
-    repeatable = layers[0].event_dim == 1
-    reference = ByDefinition(flow, inverse)
-    bridge.check(candidate, reference, x, *context, grad=True, repeatable=repeatable)
+def check(make_layers, inverse, *inputs):
+    """The accuracy rule for a flow, over fresh weights for each seed."""
+    x = inputs[0]
+
+    def make_case(seed):
+        layers = make_layers()
+        flow = Flow(x.shape[-layers[0].event_dim :], layers).to(x.device, x.dtype)
+        return flow.inverse if inverse else flow, ByDefinition(flow, inverse), *inputs
+
+    if x.dtype == torch.float64:
+        # cuDNN's weight gradients vary from run to run.
+        bridge.check(*make_case(0), grad=True, repeatable=x.dim() < 4)
+    else:
+        bridge.check_median(make_case, grad=True)
+
+
+def doubles(*shape, device="cpu"):
+    return torch.randn(shape, device=device, dtype=torch.float64)
 
 
 def mixed_layers(**options):
@@ -87,18 +99,73 @@ def mixed_layers(**options):
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("make", [spline_layer, affine_layer])
 def test_a_layer_matches_its_definition(device, make, inverse):
-    check([make(IRREGULAR)], inverse, 3 * torch.randn(70, 7, device=device))
+    check(lambda: [make(IRREGULAR)], inverse, 3 * torch.randn(70, 7, device=device))
 
 
+@pytest.fixture(params=["as one op", "one by one"])
+def either_way(request, monkeypatch):
+    """Layers with plain MLPs run as one op, up to a size."""
+    if request.param == "one by one":
+        monkeypatch.setattr(coupling_run, "MOST_GRADIENT_BYTES", 0)
+
+
+@pytest.mark.parametrize("hidden", [(), (8, 8, 8)])
 @pytest.mark.parametrize("inverse", [False, True])
-def test_a_chain_with_permutations_and_a_context(device, inverse):
-    x, context = torch.randn(7, 70, device=device).T, torch.randn(70, 2, device=device)
-    check(mixed_layers(context=2), inverse, x, context)
+def test_a_chain_with_permutations_and_a_context(device, either_way, inverse, hidden):
+    x, context = doubles(7, 70, device=device).T, doubles(70, 2, device=device)
+    check(lambda: mixed_layers(context=2, hidden=hidden), inverse, x, context)
+
+
+def test_a_chain_in_float32(device):
+    check(mixed_layers, False, torch.randn(70, 7, device=device))
+
+
+def test_a_chain_with_several_batch_axes_and_unbatched_weight_gradients(device, monkeypatch):
+    monkeypatch.setattr(coupling_run, "MOST_BATCHED_ROWS", 10)
+    x, context = doubles(3, 9, 7, device=device), doubles(3, 9, 2, device=device)
+    check(lambda: mixed_layers(context=2), False, x, context)
+
+
+def test_a_long_chain_gives_the_same_without_gradients(device):
+    layers = [layer for _ in range(3) for layer in mixed_layers(context=2, hidden=(8, 8))]
+    flow = Flow(7, layers).to(device)
+    z, context = torch.randn(64, 7, device=device), torch.randn(64, 2, device=device)
+    expected = flow(z, context)
+    assert expected[0].grad_fn is expected[1].grad_fn
+    with torch.inference_mode():
+        torch.testing.assert_close(flow(z, context), expected, rtol=0, atol=0)
+
+
+def hook_that_doubles(net):
+    net[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+
+
+CHANGES = {
+    "a hook": hook_that_doubles,
+    "another activation": lambda net: net.__setitem__(1, nn.Tanh()),
+    "a replaced forward": lambda net: setattr(net[1], "forward", torch.sin),
+    "no bias": lambda net: setattr(net[2], "bias", None),
+    "weight norm": lambda net: nn.utils.parametrizations.weight_norm(net[0]),
+    "a frozen weight": lambda net: net[0].weight.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_conditioner_is_honoured(device, change):
+    layers = mixed_layers()
+    CHANGES[change](layers[2].conditioner)
+    check(lambda: layers, False, doubles(70, 7, device=device))
+
+
+def test_layers_may_share_a_conditioner(device):
+    net = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 4))
+    layers = [affine_layer(mask, net) for mask in ([1, 1, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1])]
+    check(lambda: layers, False, doubles(70, 4, device=device))
 
 
 @pytest.mark.parametrize("inverse", [False, True])
 def test_the_cpu_formula(inverse):
-    check(mixed_layers(context=2), inverse, torch.randn(3, 9, 7), torch.randn(3, 9, 2))
+    check(lambda: mixed_layers(context=2), inverse, doubles(3, 9, 7), doubles(3, 9, 2))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -115,12 +182,12 @@ def test_images_with_masks_over_channels_and_pixels(request, emulated, layout):
         spline_layer(1 - checkerboard, context=2),
     ]
     x = torch.randn(4, 3, 5, 6, device=device, dtype=torch.float64).contiguous(memory_format=layout)
-    check(layers, False, x, torch.randn(4, 2, device=device, dtype=torch.float64))
+    check(lambda: layers, False, x, torch.randn(4, 2, device=device, dtype=torch.float64))
 
 
-def test_few_long_rows(device):
+def test_few_long_rows(device, either_way):
     mask = torch.rand(5000) < 0.5
-    check([affine_layer(mask), affine_layer(~mask)], False, torch.randn(2, 5000, device=device))
+    check(lambda: [affine_layer(mask), affine_layer(~mask)], False, doubles(2, 5000, device=device))
 
 
 class Operators(TorchDispatchMode):
@@ -133,7 +200,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def test_a_chain_is_one_launch_per_layer_and_no_gather_or_scatter(device):
+def test_a_chain_is_one_launch_per_layer_and_no_gather_or_scatter(device, either_way):
     flow = Flow(7, [affine_layer([True] * 3 + [False] * 4), *mixed_layers()]).to(device)
     z = torch.randn(70, 7, device=device)
     with bridge.trace() as launches, Operators() as operators:

@@ -44,12 +44,16 @@ def test_a_sample_and_its_density_take_one_launch(layer, distribution):
     torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
 
 
-@pytest.mark.parametrize("change", ["weights", "sample", "gradient mode"])
+@pytest.mark.parametrize("change", ["weights", "fused optimiser", "sample", "gradient mode"])
 def test_no_answer_is_stale(layer, distribution, change):
     x = distribution.sample((9,))
     with torch.no_grad():
         if change == "weights":
             layer.conditioner[2].bias += 1
+        elif change == "fused optimiser":
+            bias = layer.conditioner[2].bias
+            bias.grad = torch.ones_like(bias)
+            torch.optim.Adam([bias], lr=1.0, fused=True).step()
         elif change == "sample":
             x += 1
     with torch.set_grad_enabled(change == "gradient mode"):

@@ -1,0 +1,120 @@
+"""Runs consecutive coupling layers: as one op if their conditioners allow, else one by one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from bridge.autograd import is_traced
+from bridge.modes import runs_kernels
+
+from .coupling import Carry, Coupling
+from .coupling_run import Layer, Tables, is_worth_running, run_layers
+
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
+
+
+class Link(NamedTuple):
+    """A layer, its context, and where the permutation that follows it sends each feature."""
+
+    layer: Coupling
+    context: Tensor | None
+    destination: Tensor | None
+
+
+def run_links(links: Sequence[Link], carry: Carry, inverse: bool) -> Carry:
+    """Apply ``links``, whose layers all have the same features."""
+    # A compiler fuses what it can see, and autocast has to see each linear layer.
+    watched = torch.compiler.is_compiling() or is_traced() or torch._C._is_any_autocast_enabled()
+    if not watched and len(links) > 1 and (joint := _run_jointly(links, carry.x, inverse)):
+        y, log_det = joint
+        return Carry(y, log_det if carry.log_det is None else carry.log_det + log_det)
+    for index, (layer, context, destination) in enumerate(links):
+        following = links[index + 1].layer if index + 1 < len(links) else None
+        if following is not None and (following.by_pixel or not following.kept):
+            following = None
+        carry = layer.advance(carry, context, inverse, destination, following)
+    return carry
+
+
+def is_plain(module: nn.Module, kind: Any) -> bool:
+    """Tell whether ``module`` is a ``kind`` that nobody would notice being run by other means."""
+    own: Any = type(module)
+    if own is not kind and not (
+        isinstance(module, kind)
+        and own.forward is kind.forward
+        and getattr(own, "inverse", None) is getattr(kind, "inverse", None)
+    ):
+        return False
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tensor, Tensor] | None:
+    """Run the layers as one op; or return None if it takes anything less usual than plain MLPs.
+
+    What does not fit is left to the layers themselves, which also word the errors.
+    """
+    first, context = links[0].layer, links[0].context
+    first.check_input(x, context)
+    if first.event_dim != 1 or not runs_kernels(x):
+        return None
+    batch, dtype, device = x.shape[:-1], x.dtype, x.device
+    if context is not None and (context.dim() != x.dim() or context.shape[:-1] != batch):
+        return None
+    context_size = 0 if context is None else context.shape[-1]
+
+    weights: list[Tensor] = []
+    layers, tables = [], []
+    for index, (layer, own_context, destination) in enumerate(links):
+        sizes = _read_mlp(layer._modules["conditioner"], layer.kept + context_size, weights)
+        if not sizes or sizes[-1] != layer.outputs or own_context is not context:
+            return None
+        if layer.context not in (None, context_size):
+            return None
+        following = links[index + 1].layer if index + 1 < len(links) else None
+        layers.append(Layer(sizes, layer.kept, layer.bins, layer.settings))
+        tables.append(Tables(layer.order, None, destination, following and following.slot))
+    for tensor in weights if context is None else (*weights, context):
+        if type(tensor) not in _PLAIN_TENSORS or tensor.dtype != dtype or tensor.device != device:
+            return None
+
+    rows = batch.numel()
+    if not is_worth_running(rows, x.itemsize, layers):
+        return None
+    run = layers, tables, first.kept_index(), inverse
+    if len(batch) == 1:
+        return run_layers(x, context, weights, *run)
+    context = None if context is None else context.reshape(rows, context_size)
+    y, log_det = run_layers(x.reshape(rows, -1), context, weights, *run)
+    return y.view(x.shape), log_det.view(batch)
+
+
+def _read_mlp(conditioner: Any, inputs: int, weights: list[Tensor]) -> tuple[int, ...] | None:
+    """If ``conditioner`` is linear layers with ReLUs between them, add its weights and biases to
+    ``weights``, and return its sizes."""
+    if not is_plain(conditioner, nn.Sequential) or len(conditioner._modules) % 2 == 0:
+        return None
+    sizes = [inputs]
+    for position, module in enumerate(conditioner._modules.values()):
+        if not is_plain(module, nn.ReLU if position % 2 else nn.Linear):
+            return None
+        if position % 2 == 0:
+            # A weight that is computed, as by weight_norm, is not among the parameters.
+            weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+            if weight is None or bias is None or weight.shape[1] != sizes[-1]:
+                return None
+            sizes.append(weight.shape[0])
+            weights += (weight, bias)
+    return tuple(sizes)
