@@ -51,6 +51,7 @@ class Workers:
     def __init__(self, count: int) -> None:
         # One compiler thread each, since the workers already fill the cores.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking for a GPU must not start CUDA.
         self.pipes = [_start_worker() for _ in range(count)]
 
     def run(self, section: str, names: Sequence[str]) -> Iterator[tuple[str, Row]]:
@@ -83,7 +84,9 @@ class Workers:
 
 
 def _start_worker() -> Connection:
-    context = multiprocessing.get_context("spawn")
+    # The server imports these once for all workers, and never starts CUDA.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._inductor.compile_fx", "models"])
     ours, theirs = context.Pipe()
     context.Process(target=_serve, args=(theirs,)).start()
     theirs.close()

@@ -125,7 +125,7 @@ class _Function(torch.autograd.Function):
 
 
 # Function.apply's Python half only prepares for torch.func, which never gets this far.
-_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Function).apply
 
 
 def _formula_backward(

@@ -66,7 +66,7 @@ def device_of(tensor: torch.Tensor) -> Device:
 class TorchKernel(Kernel):
     """A kernel that is called with torch tensors: ``kernel(grid, block, args, shared_mem=0)``."""
 
-    __call__ = launch  # type: ignore[assignment]  # Only the name of `self` differs.
+    __call__ = launch
 
 
 def kernel(

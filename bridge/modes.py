@@ -22,6 +22,9 @@ class Launch(NamedTuple):
     device: torch.device
     nbytes: int
 
+    def __repr__(self) -> str:
+        return f"{self.name}<<<{self.grid}, {self.block}, {self.shared_mem}>>> on {self.device}"
+
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:

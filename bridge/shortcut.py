@@ -7,14 +7,16 @@ whatever is unusual or wrong it leaves to ``arguments.bind``, which also words t
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from cupy_kernels.runtime.arguments import LARGEST, RANGE, Strided, overlaps
-from cupy_kernels.runtime.signature import POINTER, SCALAR, VIEW, Parameter, Signature
+from cupy_kernels.runtime.signature import POINTER, SCALAR, STRUCT, VIEW, Parameter, Signature
 
 Bound = tuple[Sequence[Any], int | None, Sequence[Any]]
 
 _NAMES = {
+    "np": np,
     "torch": torch,
     "PLAIN": {torch.Tensor, torch.nn.Parameter},
     "Strided": Strided,
@@ -34,6 +36,7 @@ def shortcut(args):
 """
 _INTEGER = "if type({a}) is not {python_type} or not {lowest} <= {a} <= {highest}: return None"
 _FLOAT = "if type({a}) is not float or not -{largest} <= {a} <= {largest}: return None"
+_STRUCT = "if type({a}) is not np.void or {a}.nbytes != {size}: return None"
 _TENSOR = """
 if type({a}) not in PLAIN or {a}.dtype is not torch.{dtype} or {a}.is_neg(): return None
 {v} = {a}.data_ptr()
@@ -81,6 +84,8 @@ def _check(parameter: Parameter, a: str) -> tuple[str, str]:
         return _INTEGER.format(a=a, python_type=python_type, lowest=lowest, highest=highest), a
     if parameter.kind == SCALAR and dtype in ("float32", "float64"):
         return _FLOAT.format(a=a, largest=LARGEST[dtype]), a
+    if parameter.kind == STRUCT and dtype is None:
+        return _STRUCT.format(a=a, size=parameter.size), f"{a}.tobytes()"
     if parameter.kind not in (POINTER, VIEW) or dtype is None:
         return "return None", a
     tensor = _TENSOR.format(a=a, v=v, dtype=dtype, alignment=parameter.alignment)

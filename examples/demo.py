@@ -32,6 +32,22 @@ def planar(device: str) -> None:
         print("with a loss and backward:", bridge.bench(steps))
 
 
+def conv_block(device: str) -> None:
+    """A convolution in torch, and all that follows it in fused kernels."""
+    shape = (128, 16, 128, 128) if device == "cuda" else (2, 16, 18, 18)
+    print(f"\nA conv block on an input of shape {shape}")
+    block = nn.Sequential(nn.Conv2d(16, 64, 3), nn.GroupNorm(8, 64), nn.SiLU(), nn.MaxPool2d(2))
+    for parameter in block[1].parameters():
+        nn.init.normal_(parameter)  # The identity would hide a dropped scale or shift.
+    fused, x = models.fuse(block.to(device), strict=True), torch.randn(shape, device=device)
+    with torch.no_grad():
+        print(models.explain(block, x))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            print(bridge.check(fused, block, x[:8]))
+        if device == "cuda":
+            print("forward:", bridge.bench({"ours": fused, "eager torch": block}, x))
+
+
 def main() -> None:
     """Run on the GPU if there is one, and else in the emulator."""
     torch.manual_seed(0)
@@ -42,6 +58,7 @@ def main() -> None:
         print("No GPU: the same CUDA source runs in the CPU emulator, and nothing is timed.")
     with nullcontext() if device == "cuda" else bridge.emulate():
         planar(device)
+        conv_block(device)
 
 
 if __name__ == "__main__":

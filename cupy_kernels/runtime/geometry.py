@@ -47,7 +47,7 @@ def _triple(role: str, dims: Dims, lowest: int, highest: Triple) -> Triple:
         type(size) is int or isinstance(size, numbers.Integral) for size in sizes
     ):
         raise TypeError(f"{role} must be one to three integers, got {dims!r}")
-    x, y, z = map(int, (*sizes, 1, 1)[:3])  # type: ignore[arg-type]
+    x, y, z = map(int, (*sizes, 1, 1)[:3])
     if min(x, y, z) < lowest or x > highest[0] or y > highest[1] or z > highest[2]:
         raise ValueError(f"{role} {dims} is out of range: its axes run from {lowest} to {highest}")
     return x, y, z

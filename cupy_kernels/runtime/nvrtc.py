@@ -39,6 +39,8 @@ def compile_cubin(program: Program, arch: int | str) -> Compiled:
     nvrtc = load_cupy().cuda.nvrtc
     target = f"-arch=sm_{str(arch).removeprefix('sm_')}"
     options = (*full_options(program), target, "--ptxas-options=-v")
+    if nvrtc.getVersion() >= (12, 9):
+        options += ("--no-cache",)  # A hit in NVRTC's own cache comes without the log.
     with _compiled(program.text, options, [program.entry]) as handle:
         ptx = nvrtc.getPTX(handle).decode().rstrip("\0")
         return Compiled(nvrtc.getCUBIN(handle), ptx, nvrtc.getProgramLog(handle))

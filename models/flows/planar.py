@@ -59,7 +59,7 @@ class PlanarFlow(nn.Module):
     """A trainable stack of ``num_flows`` planar layers on ``dim`` features; see ``planar_flow``.
 
     The parameters are packed: ``w`` and ``u`` are ``(num_flows, dim)`` and ``b`` is
-    ``(num_flows,)``. Checkpoints with one entry per layer (``w.0``, ``u.0``, ``b.0``, ...) load too.
+    ``(num_flows,)``. Checkpoints with per-layer keys (``w.0``, ``u.0``, ``b.0``, ...) load too.
     """
 
     def __init__(self, dim: int, num_flows: int, eps: float = 1e-8) -> None:
@@ -96,7 +96,7 @@ class PlanarFlow(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         for name in ("w", "u", "b"):
-            layers = []
+            layers: list[Tensor] = []
             while (key := f"{prefix}{name}.{len(layers)}") in state_dict:
                 layers.append(state_dict.pop(key))
             if layers:  # torch reports a wrong count or dim as a size mismatch.

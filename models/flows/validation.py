@@ -42,7 +42,7 @@ def check_tensors(name: str, data: Tensor, parameters: Mapping[str, Tensor]) -> 
 
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Under autocast, raise half precision to float32, as torch does for ``log`` and ``softplus``."""
+    """Under autocast, raise half precision to float32, as torch does for ``log``."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
     return tuple(_float32_under_autocast(tensor) for tensor in tensors)

@@ -31,7 +31,7 @@ __global__ void gather(ck::View<const float, 2> x, ck::View<float, 2> out) {
 }
 
 struct Affine { float scale; int shift; };
-__global__ void apply(Affine map, const float4* x, const void* optional, float* out) {
+__global__ void apply(Affine map, const float4* x, const int* optional, float* out) {
   *out = optional ? -1.0f : map.scale * x->w + map.shift;
 }
 
@@ -176,12 +176,13 @@ def test_strided_passes_any_layout(x):
 def test_structs_vectors_and_null(x):
     apply, out = bridge.kernel(SOURCE, "apply"), x.new_zeros(())
     affine = np.array((2.0, 3), dtype=[("scale", "f4"), ("shift", "i4")])
-    apply(1, 1, (affine, x, None, out))
-    assert out == 2 * x[0, 3] + 3
+    for value in (affine, affine[()]):
+        apply(1, 1, (value, x, None, out.zero_()))
+        assert out == 2 * x[0, 3] + 3
     with pytest.raises(ValueError, match=r"'x'.*aligned to 16"):
         apply(1, 1, (affine, x.view(-1)[1:], None, out))
     with pytest.raises(TypeError, match=r"'map'.*8 bytes"):
-        apply(1, 1, (np.zeros(3, "f4"), x, None, out))
+        apply(1, 1, (np.zeros((), "f4, f4, f4")[()], x, None, out))
 
 
 def test_shared_memory_beyond_48_kib(device):

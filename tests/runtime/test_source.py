@@ -86,7 +86,8 @@ def test_the_signature_comes_from_the_compiler():
         enum class Mode : char { A };
         namespace ops {
         template <class T, int N> __global__ void __launch_bounds__(32 * (N + 1))
-        k(const T* __restrict__ x /* in, out */, ck::View<T, N> y, Count n, Mode mode, T rows[], long) {}
+        k(const T* __restrict__ x /* in, out */, ck::View<T, N> y, Count n, Mode mode,
+          T rows[], long) {}
         }
     """
     assert str(Kernel(source, "ops::k<double, 2>").signature) == (
@@ -109,7 +110,9 @@ def test_a_damaged_or_unusable_cache_only_costs_time(folder, monkeypatch):
 
 def test_numpy_arrays_run_in_the_emulator():
     source = """#include "view.cuh"
-        __global__ void copy(ck::View<const int, 1> x, int* out) { out[threadIdx.x] = x(threadIdx.x); }"""
+        __global__ void copy(ck::View<const int, 1> x, int* out) {
+          out[threadIdx.x] = x(threadIdx.x);
+        }"""
     x, out = np.arange(8, dtype="int32"), np.zeros(4, "int32")
     Kernel(source, "copy")(1, 4, (strided(x[::-2]), out))
     assert out.tolist() == [7, 5, 3, 1]
