@@ -18,9 +18,9 @@ FEATURES, BINS, BOUND = 10, 8, 5.0
 GROUPS = (BINS, BINS, BINS - 1)
 SMALL, LARGE = 4096, 2**20
 LAYERS, HIDDEN = 30, (256, 256)
-# Compiling all 30 layers as one graph takes minutes. One graph of this many is compiled, and
-# serves each stretch of the flow.
-LAYERS_PER_GRAPH = 6
+# Compiling all 30 layers as one graph takes many minutes, so one graph of this many serves each
+# stretch of the flow. The peer pays for entering each; inside a CUDA graph that costs nothing.
+LAYERS_PER_GRAPH = 1
 WORKERS = 8
 
 
@@ -30,7 +30,7 @@ def our_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def our_sliced_spline(x: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
-    return our_spline(x, *packed.split(GROUPS, -1))
+    return our_spline(x, packed[..., :BINS], packed[..., BINS : 2 * BINS], packed[..., 2 * BINS :])
 
 
 def zuko_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,19 +39,18 @@ def zuko_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
     return transform.call_and_ladj(x)
 
 
-def spline_case(rows: int, packed: bool) -> Callable[[], Row]:
+def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], Row]:
     """One spline, with its parameters as three tensors or packed as a conditioner gives them."""
     shapes = [(sum(GROUPS),)] if packed else [(size,) for size in GROUPS]
     inputs = [torch.randn(rows, FEATURES, *shape, device="cuda") for shape in [(), *shapes]]
     inputs = [tensor.requires_grad_() for tensor in inputs]
     upstream = [torch.randn_like(inputs[0]) for _ in range(2)]
     sides: dict[str, Any] = {"ours": our_spline}
-    sides["compiled"] = torch.compile(zuko_spline, dynamic=False)
+    sides["compiled"] = torch.compile(zuko_spline, dynamic=False, mode=mode)
     if packed:
         sides["sliced"] = our_sliced_spline
     if rows == SMALL:
         sides["eager"] = zuko_spline
-        sides["graphed"] = torch.compile(zuko_spline, dynamic=False, mode="reduce-overhead")
 
     def train(side: Any) -> Any:
         return torch.autograd.grad(side(*inputs), inputs, upstream)
@@ -205,7 +204,10 @@ CASES: dict[str, Case] = {
     f"{layout} {rows}": partial(spline_case, rows, layout == "packed")
     for layout in ("separate", "packed")
     for rows in (SMALL, LARGE)
-} | {"training step": step_case}
+} | {
+    f"separate {SMALL}, reduce-overhead": partial(spline_case, SMALL, False, "reduce-overhead"),
+    "training step": step_case,
+}
 
 
 def summarize(rows: dict[str, Row]) -> list[Figure]:
@@ -218,19 +220,16 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
 
 
 def _spline_figures(name: str, row: Row) -> list[Figure]:
-    comparisons = [("ours", "compiled", "compiled zuko", 6.0, 4.0)]
-    if "sliced forward us" in row:
-        comparisons.append(("sliced", "compiled", "compiled zuko, as three slices", 6.0, 4.0))
-    if "graphed forward us" in row:
-        comparisons.append(("ours", "graphed", "zuko in reduce-overhead", 1.0, 1.0))
+    targets = (1.0, 1.0) if name.endswith("reduce-overhead") else (6.0, 4.0)
     figures = [
         Figure(
-            f"Spline, {name}, {job}, over {title}",
-            row[f"{peer} {job} us"] / row[f"{side} {job} us"],
+            f"Spline, {name}{note}, {job}, over compiled zuko",
+            row[f"compiled {job} us"] / row[f"{side} {job} us"],
             target,
         )
-        for side, peer, title, *targets in comparisons
+        for side, note in (("ours", ""), ("sliced", ", cut into slices in the call"))
         for job, target in zip(("forward", "with backward"), targets, strict=True)
+        if f"{side} {job} us" in row
     ]
     if name.endswith(str(LARGE)):
         share, extra = 100 * row["forward bandwidth"], row["extra memory MB"]

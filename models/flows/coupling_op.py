@@ -153,7 +153,7 @@ def _backward(
     run(
         launches.backward,
         *(x, parameters, operands.order, *operands[4:]),
-        *(grads[0], grads[1].reshape(-1), grad_feed),
+        *(grads[0], grads[1].flatten(), grad_feed),
         *(found[0], found[1], grad_earlier, *launches.structs),
     )
     return found

@@ -2,8 +2,8 @@
 
 At the batch sizes that flows train on, a step waits for the host, which spends most of its time on
 autograd's nodes and on small launches. Here backward walks the layers itself, and leaves the weight
-gradients until the end: linear layers of one shape keep their inputs and output gradients in stacks,
-so one batched product serves them all. The products stay in torch.
+gradients until the end: linear layers of one shape keep their inputs and output gradients in
+stacks, so one batched product serves them all. The products stay in torch.
 """
 
 import functools
@@ -90,8 +90,8 @@ def run_layers(
 ) -> tuple[Tensor, Tensor]:
     """Return the values after ``layers``, and the log-det.
 
-    ``x`` is ``(rows, features)`` and ``context`` ``(rows, size)``. ``weights`` has the weight and the
-    bias of each linear layer in turn. ``first_kept`` indexes the features that the first layer keeps.
+    ``x`` is ``(rows, features)`` and ``context`` ``(rows, size)``. ``weights`` has each linear
+    layer's weight and bias in turn. ``first_kept`` indexes the first layer's kept features.
     """
     layers = tuple(layers)
     schedule = _schedule(layers, x.shape, x.dtype, inverse, x.get_device())

@@ -23,7 +23,7 @@ Span = tuple[int, int]
 
 
 def are_slices(tensors: Sequence[Tensor]) -> bool:
-    """Tell whether autograd will pass the gradient of each tensor on to one that it was cut from."""
+    """Tell whether autograd will pass the gradient of each tensor on to its source."""
     return all([type(tensor.grad_fn).__name__ in _SLICING_NODES for tensor in tensors])
 
 
@@ -38,7 +38,7 @@ def split_gradient(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
 
 
 class GradientColumns(Tensor):
-    """One span of the last axis of ``buffer``; or if ``padded``, all of it, zero outside ``spans``."""
+    """One span of the last axis of ``buffer``; if ``padded``, all of it, 0 outside ``spans``."""
 
     buffer: Tensor
     spans: list[Span]

@@ -18,7 +18,7 @@ from .sliced_gradient import are_slices, split_gradient
 from .spline_formula import spline_formula
 from .validation import FLOATS, HALVES, autocast_inputs, compute_type
 
-# With fewer width logits than this, autograd joins three gradients faster than Python can spare it to.
+# With fewer width logits than this, joining three gradients costs less than avoiding it.
 FEWEST_JOINED_WIDTHS = 2**20
 
 
@@ -169,7 +169,7 @@ def _make_ready(x: Tensor, groups: Sequence[Tensor]) -> tuple[Tensor, Sequence[T
 
 
 def _joins_gradients(groups: Sequence[Tensor]) -> bool:
-    """Tell whether to write the gradients of three slices as one. Compilers join them as they like."""
+    """Tell whether to write the gradients of three slices as one. Compilers see to that."""
     if len(groups) == 1 or torch.compiler.is_compiling() or is_traced():
         return False
     return groups[0].numel() >= FEWEST_JOINED_WIDTHS and are_slices(groups)
@@ -308,7 +308,7 @@ def _backward(
         groups = [
             tensors[i].new_empty(size=tensors[i].shape) if needs[i] else None for i in (1, 2, 3)
         ]
-    upstream = grads[0], grads[1].reshape(-1)
+    upstream = grads[0], grads[1].flatten()
     run(launches.backward, *inputs, *upstream, grad_x, *groups, packed, *launches.structs)
     if joined and packed is not None:
         return [grad_x, *split_gradient(packed, [tensor.shape[-1] for tensor in tensors[1:]])]
