@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.utils import _pytree as pytree
 
 import bridge
 import models
@@ -47,6 +48,24 @@ def randomize(module: nn.Module) -> nn.Module:
     return module
 
 
+def freeze_cancelled(module: nn.Module, inputs: Sequence[Any]) -> None:
+    """Freeze the parameters whose gradient is exactly zero, such as a bias before a batch norm.
+
+    What either side computes for it is all rounding, so a relative error says nothing.
+    """
+    exact = copy.deepcopy(module).double()
+    results = exact(*pytree.tree_map_only(Tensor, _promoted, list(inputs)))
+    roots = [r for r in pytree.tree_leaves(results) if torch.is_tensor(r) and r.requires_grad]
+    torch.autograd.backward(roots, [torch.randn_like(root) for root in roots])
+    for parameter, twin in zip(module.parameters(), exact.parameters(), strict=True):
+        if twin.grad is not None and twin.grad.abs().max() < 1e-9:
+            parameter.requires_grad_(False)
+
+
+def _promoted(tensor: Tensor) -> Tensor:
+    return tensor.detach().double().requires_grad_() if tensor.is_floating_point() else tensor
+
+
 @contextmanager
 def exact_convs() -> Iterator[None]:
     """Turn TF32 off, as the accuracy rule asks."""
@@ -67,6 +86,8 @@ def check(module: nn.Module, inputs: Sequence[Any], grad: bool) -> None:
     few = [
         x[:CHECKED_BATCH] if torch.is_tensor(x) and x.shape[:1] == (batch,) else x for x in inputs
     ]
+    if grad:
+        freeze_cancelled(module, few)
     with exact_convs():
         bridge.check(models.fuse(module), module, *few, grad=grad, repeatable=False)
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Bottleneck(nn.Module):
-    """The residual block of He et al., "Deep Residual Learning" (2015), with its stride on the 3x3."""
+    """The residual block of He et al., "Deep Residual Learning" (2015)."""
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from .flows.radial import RadialFlow
 from .flows.spline_libraries import fuse_splines
 from .flows.sylvester import SylvesterFlow
 from .flows.transform import FlowTransform, SplineTransform
+from .fusion.backend import fuse_backend
 from .fusion.errors import FusionError
 from .fusion.explain import explain
 from .fusion.module import fuse
@@ -30,5 +31,6 @@ __all__ = [
     "explain",
     "functional",
     "fuse",
+    "fuse_backend",
     "fuse_splines",
 ]

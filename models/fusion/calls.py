@@ -74,6 +74,17 @@ def pure_name(node: fx.Node) -> str:
     return name if name in ("and_", "or_", "not_", "is_") else name.removesuffix("_")
 
 
+def is_static(node: fx.Node) -> bool:
+    """Whether the node's value follows from shapes, dtypes and devices alone."""
+    name = name_of(node)
+    if name in (*QUERIES, "check_input", "expect_length"):
+        return True
+    if name == "type":
+        return len(node.args) == 1 and not node.kwargs
+    is_python = getattr(node.target, "__module__", "") == "_operator" or name == "_assert"
+    return is_python and all(operand.meta.get("static") for operand in node.all_input_nodes)
+
+
 def first_operand(node: fx.Node) -> Any:
     """The argument that a method would call ``self``."""
     return node.args[0] if node.args else node.kwargs.get("input", node.kwargs.get("tensor"))

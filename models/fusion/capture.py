@@ -11,7 +11,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,15 +21,14 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .calls import QUERIES, check_input, expect_length, function_of, name_of, written_by
+from .calls import function_of, is_static, name_of, written_by
 from .errors import UntraceableError
 from .intercept import has_hooks, isinstance_calls, module_calls, print_calls
 from .layers import is_opaque, trace_forward
 from .signature import flatten, is_constant
 from .stand_in import UNRECORDABLE, StandIn
-from .watch import Watch
+from .watch import Watch, is_library
 
-_CHECKS = (check_input, expect_length, torch._assert)
 _NOT_ON_TENSORS = (torch.device, torch._C._set_grad_enabled)
 
 # Two threads must not undo each other's trial runs.
@@ -107,8 +106,8 @@ def capture(
     Raises:
         UntraceableError: with the reason, if no graph can stand for the forward.
     """
-    if watch.obstacle:
-        raise UntraceableError(watch.obstacle)
+    if watch.obstacles and (None in watch.obstacles or sys.getprofile()):
+        raise UntraceableError(watch.obstacles.get(None) or next(iter(watch.obstacles.values())))
     with _tracing:
         try:
             return _Tracer(module, watch, specialized=False).run(leaves, arguments)
@@ -197,6 +196,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
                 _Recorder(self),
             ):
                 self.active = _thread.tracing = True
+                if self._watch.obstacles:
+                    sys.setprofile(self._check_obstacles)
                 result = trace_forward(self._root, self._record, *args, **kwargs)
         except _Stop:
             pass
@@ -205,6 +206,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             kind = UntraceableError if self._specialized else NeedsShapesError
             self._failure = self._failure or kind(f"{type(error).__name__}: {error}")
         finally:
+            if self._watch.obstacles:
+                sys.setprofile(None)
             self.active = _thread.tracing = False
             if not self._watch.unchanged():
                 self._watch.restore()
@@ -221,6 +224,13 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         if self._failure:
             raise self._failure
         return result
+
+    def _check_obstacles(self, frame: FrameType, event: str, _: Any) -> None:
+        """Stop before a function runs that could reach something unwatchable."""
+        if event == "call" and not is_library(frame.f_globals.get("__name__")):
+            for key in (frame.f_code, *frame.f_code.co_names):
+                if key in self._watch.obstacles:
+                    self.give_up(self._watch.obstacles[key])
 
     def _check_hooks_cannot_interfere(self) -> None:
         calls = [node.meta["module"] for node in self.graph.nodes if node.op == "call_module"]
@@ -260,7 +270,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             node = self.graph.create_node(kind, target, *self._argument((args, kwargs)))
             node.meta["scope"] = self._paths.get(id(self._stack[-1]), "")
             node.meta["layer"] = type(self._stack[-1])
-            node.meta["static"] = _is_static(node)
+            node.meta["static"] = is_static(node)
             if name_of(node) in ("dtype", "layout") and self._watch.tests_identity:
                 self.example(StandIn(node, self))
             if not (self._specialized and node.meta["static"]):
@@ -349,13 +359,3 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             self.give_up(f"it branches on a shape that the hook of {node.target} may change")
         args, kwargs = map_arg((node.args, node.kwargs), self._examples.__getitem__)
         return function_of(node)(*args, **kwargs)
-
-
-def _is_static(node: fx.Node) -> bool:
-    """Whether the node's value follows from shapes, dtypes and devices alone."""
-    if name_of(node) in QUERIES or (name_of(node) == "type" and len(node.args) == 1):
-        return not node.kwargs or name_of(node) != "type"
-    if any(node.target is check for check in _CHECKS[:2]):
-        return True
-    is_python = getattr(node.target, "__module__", "") == "_operator" or node.target in _CHECKS
-    return is_python and all(operand.meta.get("static") for operand in node.all_input_nodes)

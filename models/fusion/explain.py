@@ -22,7 +22,7 @@ from .watch import Watch
 def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords: Any) -> str:
     """The plan of ``fuse(module)`` for these inputs, one line for each step.
 
-    The module runs once, with no gradients, so its hooks fire. Its buffers, its attributes, the
+    The module runs once, so its hooks fire. Its buffers, its attributes, the
     inputs and the random generators are left as they were.
 
     Args:
@@ -41,13 +41,13 @@ def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords
         for t in (*pytree.tree_leaves((args, kwargs)), *module.parameters())
         if isinstance(t, Tensor) and t.is_cuda
     }
-    with torch.no_grad(), torch.random.fork_rng(devices), _state_kept(original):
+    with torch.random.fork_rng(devices), _state_kept(original):
         runner(args, kwargs)
     return "\n".join(lines)
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from .intercept import has_hooks
 from .layout import dense_like
 from .lazy import Lazy, Role, VaryingFloat, VaryingInt, floating
 from .placement import Placement, Step
-from .signature import is_constant, is_plain
+from .signature import geometry, is_constant, is_plain
 from .spelling import Kind, spelling_of
 
 _ANSWERS: dict[str, Callable[[Lazy], Any]] = {
@@ -161,7 +161,8 @@ class Planner:
             value = self._registers[register]
             self._inspected.append(register)
             if is_plain(value):
-                value = Lazy(tuple(value.shape), value.dtype, value.device, value.stride())
+                shape, strides = geometry(value)
+                value = Lazy(shape, value.dtype, value.device, strides)
                 self._given[value] = register
             elif not is_constant(value):
                 value = _OTHER
@@ -193,7 +194,7 @@ class Planner:
             kwargs = {name: self._number(node, name, value) for name, value in kwargs.items()}
         kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
         call = (function_of(node),) if spelling.takes_call else ()
-        if name_of(node).endswith("_") and spelling.kind is Kind.VIEW:
+        if written_by(node) is not None and spelling.kind is Kind.VIEW:
             raise UnsupportedError("it changes a tensor's shape in place")
         if "out" in kwargs and kwargs.pop("out") is not None:
             raise UnsupportedError("it writes to a given tensor")

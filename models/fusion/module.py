@@ -39,6 +39,21 @@ def fuse(module: nn.Module, strict: bool = False) -> nn.Module:
     return fused
 
 
+def _forward_of(runner: Runner) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from .compiling import call_compiled
+
+            return call_compiled(runner, args, kwargs)
+        if is_tracing():
+            return runner.module(*args, **kwargs)
+        return runner(args, kwargs)
+
+    # torch.compile limits the recompilations of each code object, so modules must not share one.
+    forward.__code__ = forward.__code__.replace()
+    return forward
+
+
 class Fused(nn.Module):
     """A second way to call a module. Whatever is not about calling goes to the original."""
 
@@ -53,14 +68,7 @@ class Fused(nn.Module):
     def _wrap(self, module: nn.Module, strict: bool) -> None:
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         vars(self).update(_original=module, _runner=Runner(module, strict))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What the original gives for these arguments."""
-        if torch.compiler.is_dynamo_compiling():
-            return self._original(*args, **kwargs)
-        if is_tracing():
-            return self._original(*args, **kwargs)
-        return self._runner(args, kwargs)
+        vars(self)["forward"] = _forward_of(self._runner)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original" not in self.__dict__:
@@ -124,6 +132,7 @@ class Fused(nn.Module):
         state = {
             name: value for name, value in super().__getstate__().items() if name not in _SHARED
         }
+        del state["forward"]
         return state | {"_runner": (_FORMAT, self._runner.strict)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

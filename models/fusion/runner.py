@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -69,13 +70,23 @@ class Runner:
             A child's in-place writes must reach its parent, so only the root protects its inputs.
     """
 
+    # Code that torch.compile traces can hand over a string, but not an object.
+    by_id: ClassVar["WeakValueDictionary[str, Runner]"] = WeakValueDictionary()
+
     def __init__(self, module: nn.Module, strict: bool, root: "Runner | None" = None) -> None:
         self.module, self.strict = module, strict
         self.observe: Observer | None = None
-        self._root = root or self
+        self.compiled: list[object] = []  # What torch.compile's graphs of this module refer to.
+        self.id = hex(id(self))
+        Runner.by_id[self.id] = self
+        self._parent = root
         self._traces: list[Trace] = []
         self._numbers: Numbers = {}
         self._children: dict[int, Runner] = {}
+
+    @property
+    def _root(self) -> "Runner":
+        return self._parent or self
 
     def forget(self) -> None:
         """Drop the traces, and with them the tensors that they hold."""
@@ -91,7 +102,7 @@ class Runner:
         trace, tensors = self.find(args, kwargs)
         program = trace.program
         if program is None:
-            self._report(trace.reason)
+            self.report(trace.reason)
             try:
                 result = self._root.by_children(self.module, *args, **kwargs)
             except BaseException:
@@ -118,7 +129,8 @@ class Runner:
         with module_calls.to(None):
             return self.module(*args, **kwargs)
 
-    def _report(self, reason: str) -> None:
+    def report(self, reason: str) -> None:
+        """Say, or under `strict` raise, that the module's own forward stays in torch."""
         label = type(self.module).__name__
         if self.strict:
             raise refuse([f"the forward of {label}: {reason}"])
@@ -187,7 +199,8 @@ class Runner:
     def check_strict(self) -> None:
         """Raise now for what would stay in torch on any input. The rest is found at the call."""
         parameters = inspect.signature(self.module.forward).parameters.values()
-        required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        required = [p for p in named if p.default is p.empty]
         if not required or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in required):
             return
         leaves, nesting = flatten((tuple(torch.empty(0) for _ in required), {}))
@@ -198,7 +211,7 @@ class Runner:
             return
         except UntraceableError as error:
             # Further arguments need not be tensors, so they may be what the trace failed on.
-            return self._report(str(error)) if len(required) == 1 else None
+            return self.report(str(error)) if len(required) == 1 else None
         nodes = Program(graph, strict=True, protect_inputs=True, numbers={}).nodes
         reached = {nodes[0]}
         for node in nodes:

@@ -9,8 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
-# torch.compile runs a plan on the last two. Other subclasses redefine operations.
-_PLAIN = frozenset({Tensor, nn.Parameter, FakeTensor, FunctionalTensor})
+# Other subclasses may redefine operations. torch.compile runs a plan on the traced kinds.
+_REAL = frozenset({Tensor, nn.Parameter})
+_PLAIN = _REAL | {FakeTensor, FunctionalTensor}
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout)
 _STRIDED = torch.strided
 
@@ -27,10 +28,17 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, _CONSTANTS)
 
 
+def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides, with any symbolic size fixed at its present value."""
+    return tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+
+
 def signature(value: Any) -> Hashable:
     """All that a plan knows of `value`."""
-    if type(value) in _PLAIN and value.layout is _STRIDED and not value.is_nested:
+    if type(value) in _REAL and value.layout is _STRIDED and not value.is_nested:
         return value.shape, value.stride(), value.dtype, value.device
+    if is_plain(value):
+        return *geometry(value), value.dtype, value.device
     return repr(value) if is_constant(value) else None
 
 

@@ -5,6 +5,7 @@ recorded: attributes, hooks, containers, class attributes, globals and closures.
 each call compares identities in C loops, which costs about a microsecond per module.
 """
 
+import builtins
 import dis
 import functools
 import operator
@@ -23,7 +24,7 @@ from torch import nn
 
 from .intercept import GLOBAL_HOOK_TABLES, HOOK_TABLES, has_hooks
 
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "cupy", "bridge", "cupy_kernels"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "bridge", "cupy_kernels", "_pytest"}
 _OUR_PACKAGE = __name__.rsplit(".", 2)[0] + "."
 _CLOCKS = {"time", "datetime", "secrets", "uuid"}
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
@@ -31,6 +32,16 @@ _STATEFUL = (Iterator, random.Random, np.random.Generator, np.random.RandomState
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _IMPLICIT_METHODS = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__"}
+
+
+class _Global(NamedTuple):
+    space: dict[str, Any]
+    name: str
+
+
+class _Named(NamedTuple):
+    name: str
+    value: object
 
 
 class _CodeFacts(NamedTuple):
@@ -57,9 +68,20 @@ def _read_code(code: CodeType) -> _CodeFacts:
     )
 
 
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
+    """Whether a Python module's code is taken to read no state that its user changes."""
     name = module_name or ""
     return name.partition(".")[0] in _LIBRARIES or name.startswith(_OUR_PACKAGE)
+
+
+def _obstacle(value: object) -> str:
+    """Why a forward that uses `value` cannot be traced, if that is so."""
+    if isinstance(value, ModuleType) and value.__name__ in _CLOCKS:
+        return f"it uses the {value.__name__} module"
+    is_cache = hasattr(type(value), "cache_info") and not is_library(value.__module__)
+    if is_cache or isinstance(value, _STATEFUL):
+        return f"it uses a {type(value).__name__}, which keeps state of its own"
+    return ""
 
 
 def _cell_value(cell: CellType) -> object:
@@ -75,14 +97,16 @@ class Watch:
     Attributes:
         tensors: every tensor that was found, by id.
         tests_identity: the code uses ``is``, which a stand-in for a value cannot answer.
-        obstacle: why the forward depends on something that cannot be watched, if it does.
+        obstacles: what cannot be watched, as a reason for each name or function that leads to
+            it. It matters only if that code runs; under the key None, it always matters.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
         self.tests_identity = False
-        self.obstacle: str | None = None
+        self.obstacles: dict[str | CodeType | None, str] = {}
         self._containers: list[Any] = []
+        self._classes: list[tuple[type, dict[str, Any]]] = []
         self._views: list[Collection[object]] = [table.values() for table in GLOBAL_HOOK_TABLES]
         self._spaces: list[dict[str, Any]] = []
         self._keys: list[str] = []
@@ -117,6 +141,10 @@ class Watch:
             else:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(copy)
+        for cls, members in self._classes:
+            for name, member in members.items():
+                if vars(cls).get(name) is not member:
+                    setattr(cls, name, member)
         olds = iter(self._objects[sum(self._lengths) :])
         for space, key, old in zip(self._spaces, self._keys, olds, strict=False):
             if space.get(key) is not old:
@@ -144,7 +172,10 @@ class Watch:
         self._queue: list[object] = [root]
         while self._queue:
             value = self._queue.pop()
-            if not isinstance(value, _ATOMS) and id(value) not in self._seen:
+            name, value = value if isinstance(value, _Named) else (None, value)
+            if obstacle := _obstacle(value):
+                self.obstacles.update(dict.fromkeys([name, "getattr"], obstacle))
+            elif not isinstance(value, _ATOMS) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
         if self._names & {"environ", "getenv"}:
@@ -154,6 +185,10 @@ class Watch:
     def _visit(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
+        elif isinstance(value, _Global):
+            self._spaces.append(value.space)
+            self._keys.append(value.name)
+            self._queue.append(_Named(value.name, value.space.get(value.name)))
         elif isinstance(value, nn.Module):
             self._visit_module(value)
         elif isinstance(value, FunctionType):
@@ -166,8 +201,6 @@ class Watch:
             self._queue.append(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, (type, ModuleType)):
             self._visit_namespace(value)
-        elif isinstance(value, _STATEFUL) or hasattr(type(value), "cache_info"):
-            self.obstacle = f"it uses a {type(value).__name__}, which keeps state of its own"
         elif isinstance(value, np.ndarray):
             self._containers.append(value)
             self._probes.append(value.tobytes)
@@ -186,7 +219,7 @@ class Watch:
             return
         self._add_container(space)
         own = {name: space[name] for name in space.keys() - _MODULE_INTERNALS}
-        if _is_library(type(module).__module__):  # Its code is not read, so no name is known.
+        if is_library(type(module).__module__):  # Its code is not read, so no name is known.
             self._queue += own.values()
         self._follow(own)
         for name in _MODULE_TABLES:
@@ -197,12 +230,12 @@ class Watch:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._queue.append(getattr(function, "__wrapped__", None))
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             return
         facts = _read_code(function.__code__)
         self.tests_identity |= facts.tests_identity
         if "type" in facts.globals and facts.names & {"Tensor", "tuple", "list", "int"}:
-            self.obstacle = f"{function.__qualname__} branches on type()"
+            self.obstacles[function.__code__] = f"{function.__qualname__} branches on type()"
         for name in facts.names - self._names:
             self._queue += self._unnamed.pop(name, ())
         self._names |= facts.names
@@ -210,37 +243,32 @@ class Watch:
             self._names.add("*")
             self._queue += self._unnamed.pop("*", ())
         for name in facts.globals:
-            if name in function.__globals__ or name not in vars(sys.modules["builtins"]):
-                self._spaces.append(function.__globals__)
-                self._keys.append(name)
-                self._queue.append(function.__globals__.get(name))
+            if name in function.__globals__ or name not in vars(builtins):
+                self._queue.append(_Global(function.__globals__, name))
         self._cells += function.__closure__ or ()
         self._queue += map(_cell_value, function.__closure__ or ())
         self._queue += [function.__defaults__, function.__kwdefaults__]
 
     def _visit_namespace(self, owner: type | ModuleType) -> None:
         home = owner.__module__ if isinstance(owner, type) else owner.__name__
-        if isinstance(owner, ModuleType) and home in _CLOCKS:
-            self.obstacle = f"it uses the {home} module"
-        elif not _is_library(home):
-            for name in vars(owner):
-                self._when_named(name, _Member(owner, name))
+        if not is_library(home):
+            if isinstance(owner, type):
+                self._classes.append((owner, dict(vars(owner))))
+                self._views.append(vars(owner).values())
+            for name, value in list(vars(owner).items()):
+                is_class = isinstance(owner, type)
+                self._when_named(
+                    name, _Named(name, value) if is_class else _Global(vars(owner), name)
+                )
 
     def _visit_object(self, value: Any) -> None:
-        if isinstance(value, _Member):
-            member = vars(value.owner)[value.name] if value.in_dict else getattr(*value[:2])
-            if not isinstance(member, classmethod):  # which is a new object at each look-up
-                self._owners.append(value.owner)
-                self._attributes.append(value.name)
-            self._queue.append(member)
-            return
         if isinstance(value, (dict, list, set, deque)):
             self._add_container(value)
             if isinstance(value, dict):
                 self._views.append(value.keys())
         if isinstance(value, (dict, list, set, deque, tuple, frozenset)):
             self._queue += value.values() if isinstance(value, dict) else value
-        if _is_library(type(value).__module__) and "Namespace" not in type(value).__name__:
+        if is_library(type(value).__module__) and "Namespace" not in type(value).__name__:
             return
         self._queue += type(value).__mro__
         if isinstance(space := getattr(value, "__dict__", None), dict):
@@ -248,7 +276,9 @@ class Watch:
             self._follow(space)
         for name in getattr(type(value), "__slots__", ()):
             if hasattr(value, name):
-                self._queue.append(_Member(value, name, in_dict=False))
+                self._owners.append(value)
+                self._attributes.append(name)
+                self._queue.append(getattr(value, name))
 
     def _add_container(self, container: Any) -> None:
         self._containers.append(container)
@@ -257,22 +287,14 @@ class Watch:
     def _follow(self, space: Mapping[str, object]) -> None:
         """Descend into the attributes that are named, or that ``getattr`` or torch may read."""
         for name, value in space.items():
-            if "*" in self._names or isinstance(value, (torch.Tensor, nn.Module, list)):
+            if isinstance(value, (torch.Tensor, nn.Module, list)):
                 self._queue.append(value)
             else:
-                self._when_named(name, value)
-                self._when_named("*", value)
+                self._when_named(name, _Named(name, value))
+                self._when_named("*", _Named(name, value))
 
     def _when_named(self, name: str, value: object) -> None:
         if name in self._names:
             self._queue.append(value)
         else:
             self._unnamed.setdefault(name, []).append(value)
-
-
-class _Member(NamedTuple):
-    """An attribute of a class, of a Python module or in a slot."""
-
-    owner: object
-    name: str
-    in_dict: bool = True

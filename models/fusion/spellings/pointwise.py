@@ -147,12 +147,15 @@ def rdiv(input: Operand, other: Operand) -> Lazy:
 
 @spells("pow")
 def power(input: Operand, exponent: Operand) -> Lazy:
-    return pointwise("pow", input, exponent)
+    result = pointwise("pow", input, exponent)
+    if not isinstance(input, Lazy):  # torch's power of a number is always contiguous.
+        result.strides = dense_strides(result.shape)
+    return result
 
 
 @spells("rpow")
 def rpow(input: Operand, other: Operand) -> Lazy:
-    return pointwise("pow", other, input)
+    return power(other, input)
 
 
 @spells("square")
