@@ -68,7 +68,7 @@ def broadcast(placement: Placement, shape: Shape) -> Placement:
 
 
 def regroup(axes: Sequence[Axis], shape: Sequence[int]) -> Placement | None:
-    """Deals the axes out to the dims of `shape`, splitting where needed; None if they do not fit."""
+    """Deals the axes out to the dims of `shape`, splitting where needed; None if none fit."""
     queue = [axis for axis in leaves(axes) if axis.size != 1]
     placement = []
     for size in shape:

@@ -250,7 +250,7 @@ class _Writer:
         varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.detail[0])}
         axes = self._bits([number in varying for number in range(len(self.geometry.axes))])
         pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
-        taps = tap_count(value)
+        tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(value)
         # Whole rows of the window at a time, as many as keep the registers few.
         unroll = taps if taps <= 9 else window.kernel[-1] if window.kernel[-1] <= 9 else 4
         return [
@@ -260,7 +260,7 @@ class _Writer:
             f"{pool}<{axes}> {name};",
             f"#pragma unroll {unroll}",
             f"for (int i = 0; i < {taps}; ++i) {{",
-            f"  const {'Cover' if node.op == 'unpool' else 'Tap'}<{dims}> tap = {{{place}, {name}_window, i}};",
+            f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
             *_indented(self.in_window.get(value, [])),
             f"  {name}.take(tap, {self._arguments(value)});",
             "}",

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation of a chain, into another chain that runs on the same skeletons.
 
-Backward reads the forward inputs, and the results of reductions and pools, which are small and which
-forward keeps. It recomputes everything else. It uses these ops beside those of ir.py:
+Backward reads the forward inputs, and the results of reductions and pools, which are small and
+which forward keeps. It recomputes everything else. It uses these ops beside those of ir.py:
 
 | op              | args               | value                                                  |
 |-----------------|--------------------|--------------------------------------------------------|

@@ -52,7 +52,7 @@ class Launcher:
         first, last = len(chain.inputs), len(chain.inputs) + len(chain.outputs)
         self._outputs = slice(first, last)
         self._new = [
-            (b.shape, b.strides, getattr(torch, b.dtype))
+            (b.shape, b.strides or (), getattr(torch, b.dtype))
             if b.role == "out"
             else ((b.span,), (1,), getattr(torch, b.dtype))
             for b in buffers[first:]

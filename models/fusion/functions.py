@@ -58,7 +58,7 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Te
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))) over `dim`."""
     if not runs_kernels(input):
-        return torch.logsumexp(input, dim, keepdim)
+        return torch.logsumexp(input, _tuple(dim), keepdim)
     return _run("logsumexp", [input], None, (_tuple(dim), keepdim))
 
 
@@ -192,7 +192,7 @@ def _executor(
 
 
 def _autocasts_to_float32(name: str, kind: str) -> bool:
-    """Those of these ops that autocast knows at all, it runs in float32; which varies by version."""
+    """Autocast runs in float32 those of these ops that it knows, which vary by torch version."""
     operator_name = f"aten::{name}{_OVERLOADS.get(name, '')}"
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator_name, f"Autocast{kind.upper()}")
 

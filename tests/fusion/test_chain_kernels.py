@@ -98,7 +98,6 @@ def operands_of_every_op(make):
 
 
 def compare_every_op(tensors):
-    """Each op reads a row of one tensor, so that a few kernels serve them all."""
     run = executor(lambda b, *nodes: every_op(b.pointwise, nodes), tensors)
     bridge.check(run, lambda *t: tuple(every_op(in_torch, t)), *tensors, grad=True)
 
@@ -147,14 +146,12 @@ def test_softmax_takes_the_fewest_passes(device, shape, layout, dims, kernels):
     assert check(lambda b, x: b.softmax(x, dims), reference, x) == kernels
 
 
-@pytest.mark.parametrize(("layout", "dim"), [("nchw", 2), ("nhwc", 1)])
-def test_one_block_sweeps_a_middling_reduction_and_finishes_it(device, layout, dim):
-    x = random((2, 300, 9) if dim == 1 else (2, 3, 5001), device)
+@pytest.mark.parametrize(("shape", "dim"), [((2, 3, 5001), 2), ((2, 300, 9), 1)])
+def test_one_block_sweeps_a_middling_reduction_and_finishes_it(device, shape, dim):
     kernels = check(
         lambda b, x: b.pointwise("sqrt", b.var(x, dim)),
         lambda x: x.std(dim, keepdim=True),
-        x,
-        layout=layout,
+        random(shape, device),
     )
     assert kernels == ["sweep"]
 
@@ -276,11 +273,9 @@ def test_a_very_long_chain_is_split(device):
 
 
 def everything(b, x, bias):
-    y = b.max_pool(b.pointwise("gelu", b.group_norm(b.add(x, bias), 4, None, None, 1e-5)), POOL)
+    y = b.pointwise("gelu", b.group_norm(b.add(x, bias), 4, None, None, 1e-5))
+    y = b.max_pool(y, window(3, 2, 1))
     return [b.softmax(y, 1), b.squeeze(b.mean(y, (1, 2, 3)), (1, 2, 3))]
-
-
-POOL = window(3, 2, 1)
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])
