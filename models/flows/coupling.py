@@ -139,8 +139,8 @@ class Coupling(nn.Module):
         index = self.kept_index()
         if isinstance(index, Tensor):
             return x.index_select(-self.event_dim, index)
-        every_pixel: Any = [slice(None)] * (self.event_dim - 1)
-        return x[(..., index, *every_pixel)]
+        with_pixels: Any = (..., index, *[slice(None)] * (self.event_dim - 1))
+        return x[with_pixels]
 
     def kept_index(self) -> slice | Tensor:
         """Return the index of the kept features: a slice if there is one."""

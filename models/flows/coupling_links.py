@@ -83,9 +83,9 @@ def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tenso
             return None
         if layer.context not in (None, context_size):
             return None
-        following = links[index + 1].layer if index + 1 < len(links) else None
+        feed_slot = links[index + 1].layer.slot if index + 1 < len(links) else None
         layers.append(Layer(sizes, layer.kept, layer.bins, layer.settings))
-        tables.append(Tables(layer.order, None, destination, following and following.slot))
+        tables.append(Tables(layer.order, None, destination, feed_slot))
     for tensor in weights if context is None else (*weights, context):
         if type(tensor) not in _PLAIN_TENSORS or tensor.dtype != dtype or tensor.device != device:
             return None

@@ -112,7 +112,7 @@ def _schedule(
         schedule.launches.append(coupling.plan(*problem, get_device(device)))
         schedule.linears.append(range(first, first + len(sizes) - 1))
         for depth, linear in enumerate(schedule.linears[-1]):
-            schedule.stacks.setdefault((depth, *sizes[depth : depth + 2]), []).append(linear)
+            schedule.stacks.setdefault((depth, sizes[depth], sizes[depth + 1]), []).append(linear)
         first += len(sizes) - 1
     return schedule
 

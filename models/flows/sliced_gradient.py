@@ -61,7 +61,7 @@ class GradientColumns(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         shortcut = None if kwargs else _SHORTCUTS.get(operator)

@@ -39,9 +39,11 @@ def test_each_context_gets_samples_of_its_own():
     assert flow.log_prob(x, context).shape == (4, 6, 3)
 
 
-def test_one_feature_with_a_context_integrates_to_one():
-    axis = torch.linspace(-7, 7, 2001)
-    density = small_flow(1, context=2).log_prob(axis[:, None], torch.randn(2)).exp()
+def test_one_feature_with_a_context_integrates_to_one(device):
+    axis, context = torch.linspace(-7, 7, 2001, device=device), torch.randn(2, device=device)
+    flow = small_flow(1, context=2).to(device)
+    density = flow.log_prob(axis[:, None], context.expand(2001, 2)).exp()
+    torch.testing.assert_close(flow.log_prob(axis[:, None], context).exp(), density)
     assert torch.trapezoid(density, axis).item() == pytest.approx(1, abs=1e-3)
 
 
