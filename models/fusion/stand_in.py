@@ -60,7 +60,8 @@ class StandIn(fx.Proxy):
         return iter([self[index] for index in range(length)])  # type: ignore[index]
 
     def __len__(self) -> int:
-        return len(self.tracer.example(self))
+        with torch._C.DisableTorchFunction():
+            return len(self.tracer.example(self))
 
     def __hash__(self) -> int:
         self.tracer.require_tensor(self)

@@ -43,7 +43,14 @@ def gated(m, x):
 FUNCTIONS = {
     "operators": lambda m, x: [x + 1, 1 + x, x - m.b, 2 - x, -x, +x * m.s, 3 * x, x / 4, 2 / x],
     "powers": lambda m, x: [x**2, x**3, 2**x, abs(x) ** 0.5, x.abs() ** m.s, x.square()],
-    "parameter first": lambda m, x: [m.b + x, m.b - x, m.b * x, m.b / x, (1 - m.s) * x, 2 / m.b * x],
+    "parameter first": lambda m, x: [
+        m.b + x,
+        m.b - x,
+        m.b * x,
+        m.b / x,
+        (1 - m.s) * x,
+        2 / m.b * x,
+    ],
     "torch arithmetic": lambda m, x: [
         *(torch.add(x, m.b, alpha=2), torch.sub(x, 1, alpha=3), torch.subtract(x, m.b)),
         *(torch.multiply(x, other=2), torch.true_divide(x, 3), torch.div(input=x, other=m.b)),
@@ -79,13 +86,23 @@ FUNCTIONS = {
         *(F.hardsigmoid(x * 3), F.hardtanh(x, min_val=-0.5, max_val=0.25)),
     ],
     "residuals": lambda m, x: [x * torch.sigmoid(x) + x, x - x.mean((2, 3), keepdim=True)],
-    "sums": lambda m, x: [x.sum(), x.sum(1), torch.sum(x, dim=[2, 3], keepdim=True), x.sum(-1).sum(0)],
+    "sums": lambda m, x: [
+        x.sum(),
+        x.sum(1),
+        torch.sum(x, dim=[2, 3], keepdim=True),
+        x.sum(-1).sum(0),
+    ],
     "means": lambda m, x: [x.mean(), torch.mean(x, (0, 2, 3)), x.mean(axis=2, keepdims=True)],
     "extrema": lambda m, x: [
         *(x.max(), x.min(1)[0], torch.max(x, dim=-1, keepdim=True).values),
         *(x.amax((2, 3)), torch.amin(x, 1, True)),
     ],
-    "spread": lambda m, x: [x.var(1), x.var((2, 3), correction=0), x.std(-1, False, True), x.var(False)],
+    "spread": lambda m, x: [
+        x.var(1),
+        x.var((2, 3), correction=0),
+        x.std(-1, False, True),
+        x.var(False),
+    ],
     "softmax": lambda m, x: [F.softmax(x, 1), x.softmax(dim=-1), torch.log_softmax(x, 2)],
     "logsumexp": lambda m, x: [x.logsumexp(1), torch.special.logsumexp(x, (2, 3), keepdim=True)],
     "unpacked": unpacked,
@@ -116,25 +133,40 @@ FUNCTIONS = {
     ],
     "norms": lambda m, x: [
         *(F.group_norm(x, 2, m.v, m.v * 2), F.layer_norm(x, x.shape[1:])),
-        *(F.instance_norm(x), F.batch_norm(x, None, None, m.v, training=True), F.rms_norm(x, (7,), eps=1e-6)),
+        *(
+            F.instance_norm(x),
+            F.batch_norm(x, None, None, m.v, training=True),
+            F.rms_norm(x, (7,), eps=1e-6),
+        ),
     ],
-}  # fmt: skip
+}
 
 LAYERS = {
     "activations": lambda: nn.Sequential(
         *(nn.ELU(), nn.LeakyReLU(0.2, True), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Hardswish()),
-        *(nn.Softplus(), nn.Tanh(), nn.Hardtanh(0, 0.7), nn.Hardsigmoid(), nn.Sigmoid(), nn.ReLU6()),
+        *(
+            nn.Softplus(),
+            nn.Tanh(),
+            nn.Hardtanh(0, 0.7),
+            nn.Hardsigmoid(),
+            nn.Sigmoid(),
+            nn.ReLU6(),
+        ),
     ),
     "softmax": lambda: nn.Sequential(nn.Softmax2d(), nn.Flatten(2), nn.LogSoftmax(-1)),
     "pools": lambda: nn.Sequential(nn.MaxPool2d(2, 1), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)),
     "1-d pools": lambda: nn.Sequential(
         nn.Flatten(2), nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2), nn.AdaptiveMaxPool1d(1)
     ),
-    "3-d pools": lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.AvgPool3d(2, 1), nn.MaxPool3d((1, 2, 2))),
+    "3-d pools": lambda: nn.Sequential(
+        nn.Unflatten(1, (2, 2)), nn.AvgPool3d(2, 1), nn.MaxPool3d((1, 2, 2))
+    ),
     "batch norm": lambda: nn.BatchNorm2d(4, momentum=0.3),
     "batch norm, eval": lambda: nn.BatchNorm2d(4).eval(),
     "batch norm, plain average": lambda: nn.BatchNorm2d(4, momentum=None),
-    "batch norm, untracked": lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False).eval(),
+    "batch norm, untracked": lambda: nn.BatchNorm2d(
+        4, affine=False, track_running_stats=False
+    ).eval(),
     "batch norm of rows": lambda: nn.Sequential(nn.Flatten(0, 2), nn.BatchNorm1d(7)),
     "instance norm": lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
     "instance norm, eval": lambda: nn.InstanceNorm2d(4, track_running_stats=True).eval(),
@@ -142,8 +174,10 @@ LAYERS = {
     "group norm": lambda: nn.GroupNorm(2, 4),
     "layer norm": lambda: nn.LayerNorm((6, 7)),
     "rms norm": lambda: nn.RMSNorm(7, eps=1e-6),
-    "dropout, eval": lambda: nn.Sequential(nn.ReLU(), nn.Dropout(), nn.Dropout2d(), nn.Tanh()).eval(),
-}  # fmt: skip
+    "dropout, eval": lambda: nn.Sequential(
+        nn.ReLU(), nn.Dropout(), nn.Dropout2d(), nn.Tanh()
+    ).eval(),
+}
 
 
 def build(name):
