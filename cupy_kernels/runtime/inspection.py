@@ -5,7 +5,6 @@ Reports are for the current GPU, or for the card that the emulator stands for if
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import os
@@ -182,9 +181,6 @@ def find_disassembler() -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def _compile(program: Program, arch: int) -> Compiled:
-    # Where there is a driver, NVRTC keeps a cache, and a hit in it leaves the log empty.
-    if load_cupy().cuda.nvrtc.getVersion() >= (12, 9):
-        program = dataclasses.replace(program, options=(*program.options, "--no-cache"))
     return compile_cubin(program, arch)
 
 
