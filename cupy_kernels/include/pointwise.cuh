@@ -26,6 +26,14 @@ __device__ __forceinline__ float normal_cdf(float x) {
 }
 __device__ __forceinline__ double normal_cdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
 
+// log(1 + x) for x from 0 to 1, as a least-squares polynomial: log1pf is long, and branches.
+__device__ __forceinline__ float unit_log1p(float x) {
+  float p = fmaf(fmaf(0.00521882996f, x, -0.0294774547f), x, 0.0782410123f);
+  p = fmaf(fmaf(fmaf(p, x, -0.136716493f), x, 0.191149112f), x, -0.248472968f);
+  return x * fmaf(fmaf(fmaf(p, x, 0.333201123f), x, -0.499995962f), x, 1.0f);
+}
+__device__ __forceinline__ double unit_log1p(double x) { return log1p(x); }
+
 // fmax and fmin drop a NaN; these keep it.
 template <class T> __device__ __forceinline__ T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ __forceinline__ T smaller(T a, T b) { return a < b || a != a ? a : b; }
@@ -155,7 +163,8 @@ struct Silu {
 };
 struct Softplus {
   CK_OP value(Real x, Real beta, Real threshold) {
-    return x * beta > threshold ? x : softplus(x * beta) * (1 / beta);
+    const Real z = x * beta;
+    return z > threshold ? x : (fmax(z, Real(0)) + unit_log1p(exp(-fabs(z)))) * (1 / beta);
   }
   CK_OP grad0(Real g, Real x, Real beta, Real threshold) {
     return x * beta > threshold ? g : g * Sigmoid::value(x * beta);

@@ -98,6 +98,8 @@ class Builder:
         args = [x if isinstance(x, Node) else self.constant(x) for x in operands]
         if name == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].detail) < 1e30:
             return self.mul(args[0], 1 / args[1].detail)  # As torch does on a GPU.
+        if name == "mul" and (_is_mish(*args) or _is_mish(*reversed(args))):
+            return self.pointwise("mish", args[0] if _is_mish(*args) else args[1])
         if name == "pow" and args[1].op == "constant" and args[1].detail in _POWERS:
             return self.pointwise(_POWERS[args[1].detail], args[0])
         return self.node("pointwise", args, np.broadcast_shapes(*(x.shape for x in args)), name)
@@ -289,6 +291,15 @@ def normalize_dims(dims: Dims, rank: int) -> tuple[int, ...]:
 def reduced_count(node: Node) -> int:
     """How many elements go into each result of a `reduce` node."""
     return math.prod(node.args[0].shape[dim] for dim in node.detail.dims)
+
+
+def _is_mish(x: Node, gate: Node) -> bool:
+    """Whether x * gate spells out x * tanh(softplus(x)), which as one op is a third of the work."""
+    if gate.detail != "tanh" or gate.args[0].detail != "softplus":
+        return False
+    source, beta, threshold = gate.args[0].args
+    is_plain = beta.op == threshold.op == "constant" and beta.detail == 1 and threshold.detail >= 20
+    return source is x and is_plain
 
 
 def _ratio(numerator: float, denominator: float) -> float:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,10 @@ using Index = {index};
 constexpr int INNER_RANK = {ranks[0]}, OUTER_RANK = {ranks[1]}, BLOCK_RANK = {ranks[2]};
 constexpr int THREADS_X = {tiling.threads_x}, THREADS_Y = {tiling.threads_y};
 constexpr int COLUMNS = {tiling.columns}, ROWS = {tiling.rows}, PACK = {tiling.pack};
+constexpr bool REUSES_SHARED = {reuses_shared};
 }}
 #include "reductions/reduce.cuh"
+#include "reductions/transpose.cuh"
 #include "reductions/window.cuh"
 using namespace ck;
 
@@ -38,7 +41,7 @@ struct alignas(8) Numbers {{
 {fields}
 }};
 
-extern "C" __global__ void __launch_bounds__(THREADS) {name}(
+extern "C" __global__ void __launch_bounds__(THREADS, {occupancy}) {name}(
 {parameters}) {{
   const Tile tile(n.space);
 {body}
@@ -109,6 +112,8 @@ class _Writer:
             index="int" if self.geometry.index_size == 4 else "long long",
             ranks=self.geometry.ranks,
             tiling=self.geometry.tiling,
+            reuses_shared=str(self.geometry.reuses_shared).lower(),
+            occupancy=self.geometry.occupancy,
             fields="\n".join(_indented(fields)),
             parameters=",\n".join(_indented(_indented([*parameters, "const Numbers n"]))),
             body="\n".join(_indented(self._body())),
@@ -248,7 +253,6 @@ class _Writer:
             )
         averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
         varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.detail[0])}
-        axes = self._bits([number in varying for number in range(len(self.geometry.axes))])
         pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
         tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(value)
         # Whole rows of the window at a time, as many as keep the registers few.
@@ -257,7 +261,7 @@ class _Writer:
             f"const Window<{dims}> {name}_window = {{{{",
             *_indented(_indented(slides)),
             f"}}, {averaging}}};",
-            f"{pool}<{axes}> {name};",
+            f"{pool}<{self._set(varying)}> {name};",
             f"#pragma unroll {unroll}",
             f"for (int i = 0; i < {taps}; ++i) {{",
             f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
@@ -298,11 +302,14 @@ class _Writer:
         return self._index(name, strides)
 
     def _axes(self, operand: Operand) -> str:
-        return self._bits([stride != 0 for stride in self.geometry.strides(operand)])
+        return self._set([i for i, stride in enumerate(self.geometry.strides(operand)) if stride])
 
-    @staticmethod
-    def _bits(flags: list[bool]) -> str:
-        return "0b" + "".join("01"[flag] for flag in reversed(flags))
+    def _set(self, axes: Iterable[int]) -> str:
+        """A set of axes, as tile.cuh writes it."""
+        rank, numbers = len(self.geometry.axes), set(axes)
+        names = [name for i, name in enumerate(("ALL_X", "ALL_Y")) if rank + i in numbers]
+        bits = sum(1 << number for number in numbers if number < rank)
+        return " | ".join([*names, *([f"0b{bits:0{rank}b}"] if bits or not names else [])])
 
     def _numbers(self, backwards: bool) -> np.void:
         """The bytes of `struct Numbers`."""

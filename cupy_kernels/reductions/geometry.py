@@ -72,6 +72,22 @@ class Geometry:
             words = max(words, states * _state_size(reduction))
         return words * self.real_size
 
+    @property
+    def reuses_shared(self) -> bool:
+        uses = sum(self.turn_run(o) > 0 for o in self.operands) + len(self.grouping.reductions)
+        return uses > 1
+
+    @property
+    def occupancy(self) -> int:
+        """The blocks per multiprocessor that the compiler must leave registers for.
+
+        Unasked, it aims for as many as possible, and then keeps few loads in flight.
+        """
+        is_light = (
+            self.real_size == 4 and len(self.grouping.large(self.grouping.reads.values())) < 2
+        )
+        return max(1, (1024 if is_light else 512) // self.tiling.threads)
+
     def along(self, reduction: Value) -> int:
         """The group, x or y, along which a reduction runs."""
         group = self.grouping.resident if self.is_resident(reduction) else self.grouping.swept
@@ -85,7 +101,17 @@ class Geometry:
         return next(number for number, run in enumerate(self.axes) if axis in run)
 
     def strides(self, operand: Operand) -> list[int]:
-        return [operand.strides.get(run[0], 0) if run else 0 for run in self.axes]
+        """One for each axis, then for x and y, which stand in for their groups where they can."""
+        along, flat = dict(operand.strides), []
+        for group in self.groups:
+            step = along.get(group[0], 0) if group else 0
+            is_flat = all(
+                along.get(axis) == step * volume(group[:i]) and axis not in operand.steps
+                for i, axis in enumerate(group)
+            )
+            flat.append(step if is_flat else 0)
+            along.update(dict.fromkeys(group if is_flat else (), 0))
+        return [along.get(run[0], 0) if run else 0 for run in self.axes] + flat
 
     def access(self, operand: Operand) -> str:
         """How a pack of the operand lies in memory: an `Access` of access.cuh."""

@@ -1,8 +1,9 @@
 // Reductions along x or y: within a thread, then a warp, then the block. The order is fixed, so
 // results repeat bit for bit.
 #pragma once
-#include "access.cuh"
 #include "reducers.cuh"
+#include "shared.cuh"
+#include "values.cuh"
 #include "warp.cuh"
 
 namespace ck {
@@ -106,7 +107,6 @@ template <class Reducer, Along ALONG> struct Reduction {
   __device__ __forceinline__ void merge_warps_along_x() {
     constexpr int WARPS = THREADS_X / WARP;
     Reducer* of_warp = dynamic_shared<Reducer>() + thread_y() * LINES * WARPS;
-    __syncthreads();  // Shared memory may still be in use.
 #pragma unroll
     for (int line = 0; line < LINES; ++line) {
       if (threadIdx.x % WARP == 0) of_warp[line * WARPS + thread_x() / WARP] = state[line];
@@ -116,13 +116,13 @@ template <class Reducer, Along ALONG> struct Reduction {
     for (int line = 0; line < LINES; ++line) {
       state[line] = merge_lanes<1, WARPS>(of_warp[line * WARPS + threadIdx.x % WARPS]);
     }
+    release_shared();
   }
 
   // Each column is merged by one thread, and then read by all that hold it.
   __device__ __forceinline__ void merge_warps_along_y() {
     constexpr int BAND = THREADS_X < WARP ? WARP : THREADS_X;  // These threads have merged already.
     Reducer* of_band = dynamic_shared<Reducer>();
-    __syncthreads();  // Shared memory may still be in use.
 #pragma unroll
     for (int line = 0; line < LINES; ++line) {
       if (threadIdx.x % BAND < THREADS_X) {
@@ -140,6 +140,7 @@ template <class Reducer, Along ALONG> struct Reduction {
     __syncthreads();
 #pragma unroll
     for (int line = 0; line < LINES; ++line) state[line] = of_band[line * THREADS_X + thread_x()];
+    release_shared();
   }
 };
 

@@ -16,9 +16,14 @@ constexpr int THREADS = THREADS_X * THREADS_Y;
 constexpr int TILE_X = THREADS_X * COLUMNS;
 constexpr int TILE_Y = THREADS_Y * ROWS;
 
+// A tensor with one stride for a whole group is indexed by x or y itself, which saves dividing.
+constexpr int FLAT_X = RANK, FLAT_Y = RANK + 1;
+
 // A set of axes has bit i set for axis i.
-constexpr unsigned INNER_AXES = (1u << INNER_RANK) - 1;
-constexpr unsigned OUTER_AXES = ((1u << OUTER_RANK) - 1) << INNER_RANK;
+using Axes = u64;
+constexpr Axes ALL_X = Axes(1) << FLAT_X, ALL_Y = Axes(1) << FLAT_Y;
+constexpr Axes INNER_AXES = ((Axes(1) << INNER_RANK) - 1) | ALL_X;
+constexpr Axes OUTER_AXES = (((Axes(1) << OUTER_RANK) - 1) << INNER_RANK) | ALL_Y;
 
 enum Along { X, Y };
 
@@ -46,9 +51,9 @@ struct Space {
   Index backwards;  // Whether to start at the end, which the previous kernel left in the L2 cache.
 };
 
-// One number for each axis.
+// One number for each axis, then for x and y.
 struct Point {
-  Index at[RANK];
+  Index at[RANK + 2];
 };
 using Strides = Point;
 
@@ -60,6 +65,11 @@ __device__ __forceinline__ int local_x(int column) {
   return (column / PACK * THREADS_X + thread_x()) * PACK + column % PACK;
 }
 __device__ __forceinline__ int local_y(int row) { return row * THREADS_Y + thread_y(); }
+
+// Ends one use of shared memory, if the kernel has another: the next may overwrite it at once.
+__device__ __forceinline__ void release_shared() {
+  if constexpr (REUSES_SHARED) __syncthreads();
+}
 
 struct Tile {
   const Space& space;
@@ -84,6 +94,8 @@ struct Tile {
 
   __device__ __forceinline__ Point point(Index x, Index y) const {
     Point result = block;
+    result.at[FLAT_X] = x;
+    result.at[FLAT_Y] = y;
     unflatten<0, INNER_RANK>(x, result);
     unflatten<INNER_RANK, OUTER_RANK>(y, result);
     return result;

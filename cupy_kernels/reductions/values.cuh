@@ -16,7 +16,7 @@ template <int HEIGHT_, int WIDTH_> struct Values {
 };
 
 // The shape of a value that varies along a set of axes.
-template <unsigned AXES>
+template <Axes AXES>
 using ValuesOver = Values<(AXES & OUTER_AXES) ? ROWS : 1, (AXES & INNER_AXES) ? COLUMNS : 1>;
 
 __device__ __forceinline__ Values<1, 1> number(double value) { return {{{Real(value)}}}; }

@@ -110,7 +110,7 @@ template <class Shape> __device__ __forceinline__ Shape filled(Real value) {
 
 // Each pool below gathers `value` over the taps. AXES is the set of axes along which it varies.
 
-template <unsigned AXES> struct MaxPool {
+template <Axes AXES> struct MaxPool {
   using Shape = ValuesOver<AXES>;
   Shape value = filled<Shape>(-infinity<Real>());
   Shape winner = filled<Shape>(-1);  // The tap that the gradient goes to. Free if nobody reads it.
@@ -130,7 +130,7 @@ template <unsigned AXES> struct MaxPool {
   }
 };
 
-template <unsigned AXES> struct AvgPool {
+template <Axes AXES> struct AvgPool {
   using Shape = ValuesOver<AXES>;
   Shape value = filled<Shape>(0);
 
@@ -154,7 +154,7 @@ template <unsigned AXES> struct AvgPool {
 };
 
 // The gradient of either pool. Each input gathers from its windows, so there are no atomics.
-template <unsigned AXES> struct Unpool {
+template <Axes AXES> struct Unpool {
   using Shape = ValuesOver<AXES>;
   Shape value = filled<Shape>(0);
 
