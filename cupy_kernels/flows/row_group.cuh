@@ -25,6 +25,7 @@ __device__ __forceinline__ int lane() { return threadIdx.x % LANES; }
 
 // The sum over a group. Every thread of the block calls it.
 __device__ __forceinline__ Real group_sum(Real value) {
+  if (blockDim.x != BLOCK) __builtin_unreachable();  // Lets block_sum unroll.
   if constexpr (LANES <= ck::WARP) return ck::warp_sum<LANES>(value);
   else return ck::block_sum(value);
 }

@@ -132,7 +132,7 @@ sylvester_forward(const Stored* __restrict__ z, const Real* __restrict__ folded,
     x.store(y + first * DIM, count);
 #pragma unroll
     for (int i = 0; i < ROWS_EACH; ++i) {
-      room.x[row_at(i)][threadIdx.x % ACROSS] = determinant[i].value();
+      room.x[row_at(i)][place().column] = determinant[i].value();
     }
     __syncthreads();
     for (int row = threadIdx.x; row < count; row += BLOCK) {
@@ -239,7 +239,7 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
       over_patch([&](int i, int j) { grad_bias[j] += grad_unit.at[i][j]; });
 #pragma unroll
       for (int j = 0; j < FEATURES_EACH; j += 4) {
-        Real* sums = room.column_sums[threadIdx.x / ACROSS] + feature_at(j);
+        Real* sums = room.column_sums[place().row] + feature_at(j);
         ck::store<4>(sums, grad_bias + j);
         ck::store<4>(sums + PADDED, grad_slope + j);
       }

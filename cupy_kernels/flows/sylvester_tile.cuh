@@ -21,10 +21,27 @@ static_assert(ACROSS * FEATURES_EACH == PADDED && ACROSS * DOWN == BLOCK);
 
 using Tile = Real[TILE_ROWS][PITCH];
 
+// A thread's place in a grid of COLUMNS by ROWS. A 128-bit load from shared memory takes half the
+// time if the lanes ask for the same address in pairs. So each four lanes form a 2 x 2 square,
+// which pairs them both in loads by row and in loads by column.
+template <int COLUMNS, int ROWS> struct Place {
+  int column, row;
+
+  __device__ __forceinline__ explicit Place(unsigned index) {
+    constexpr unsigned HEIGHT = ROWS % 2 == 0 ? 2 : 1;
+    constexpr unsigned GAP = ROWS % 8 == 0 ? 4 : 1;  // Rows 4 apart are stored in different banks.
+    const unsigned pair = index / (HEIGHT * COLUMNS);
+    column = index / HEIGHT % COLUMNS;
+    row = (pair / GAP * HEIGHT + index % HEIGHT) * GAP + pair % GAP;
+  }
+};
+
+__device__ __forceinline__ Place<ACROSS, DOWN> place() { return Place<ACROSS, DOWN>(threadIdx.x); }
+
 // The tile's row and feature at which this thread's patch has its i-th row and j-th column.
-__device__ __forceinline__ int row_at(int i) { return i * DOWN + threadIdx.x / ACROSS; }
+__device__ __forceinline__ int row_at(int i) { return i * DOWN + place().row; }
 __device__ __forceinline__ int feature_at(int j) {
-  return (j / 4 * ACROSS + threadIdx.x % ACROSS) * 4 + j % 4;
+  return (j / 4 * ACROSS + place().column) * 4 + j % 4;
 }
 
 // Call body(i, j) for every STEP-th column of every row of a patch.
@@ -115,8 +132,9 @@ constexpr int OUTER_TASKS = PADDED / 4 * OUTER_ACROSS;
 // OUTER_TASKS and picks the block. A `fresh` total holds nothing yet.
 __device__ __forceinline__ void add_outer_product(const Tile& left, const Tile& right, int task,
                                                   int slice, bool fresh, Matrix& total) {
-  const int unit = task / OUTER_ACROSS * 4;
-  const auto column_at = [=](int j) { return j * OUTER_ACROSS + task % OUTER_ACROSS * 4; };
+  const Place<OUTER_ACROSS, PADDED / 4> block(task);
+  const int unit = block.row * 4;
+  const auto column_at = [=](int j) { return j * OUTER_ACROSS + block.column * 4; };
 
   // Read early, so that the sum hides the wait.
   Real before[4][OUTER_COLUMNS] = {}, sum[4][OUTER_COLUMNS] = {};

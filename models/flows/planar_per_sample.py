@@ -31,7 +31,7 @@ def planar_per_sample(
 
 def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
     z, _, _, b = tensors
-    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(size=z.shape[:-1])]
     if save:
         real = compute_type(z.dtype)
         outputs += [z.new_empty(b.numel(), dtype=real), z.new_empty(z.numel(), dtype=real)]

@@ -81,9 +81,9 @@ def _check_shapes(z: Tensor, center: Tensor, alpha: Tensor, beta: Tensor) -> Non
 
 def _allocate(tensors: Sequence[Tensor], options: tuple[bool], save: bool) -> list[Tensor]:
     z, center, _, _ = tensors
-    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(size=z.shape[:-1])]
     if save and (count := plans.checkpoint_count(z.shape[-1], center.shape[-2])):
-        outputs.append(z.new_empty((count, *z.shape), dtype=compute_type(z.dtype)))
+        outputs.append(z.new_empty(size=(count, *z.shape), dtype=compute_type(z.dtype)))
     return outputs
 
 
@@ -128,7 +128,7 @@ def _backward(
 
     sizes = [center.numel(), stack.layers, stack.layers]
     columns = sum(sizes)
-    partials = z.new_empty((count, columns), dtype=compute_type(z.dtype))
+    partials = z.new_empty(size=(count, columns), dtype=compute_type(z.dtype))
     run(plan, *arguments, partials, None, None, rows)
     if not any(needs[1:]):
         return [grad_z, None, None, None]

@@ -94,12 +94,12 @@ def _formula(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _empty_folded(b: Tensor) -> Tensor:
     layers, dim = b.shape
-    return b.new_empty((layers, plans.folded_size(dim)), dtype=compute_type(b.dtype))
+    return b.new_empty(size=(layers, plans.folded_size(dim)), dtype=compute_type(b.dtype))
 
 
 def _allocate(tensors: Sequence[Tensor], options: tuple[bool], save: bool) -> list[Tensor]:
     z, b = tensors[0], tensors[3]
-    outputs = [empty_like(z), z.new_empty(z.shape[:-1])]
+    outputs = [empty_like(z), z.new_empty(size=z.shape[:-1])]
     if save:
         saved = z.new_empty(2 * b.shape[0] * z.numel(), dtype=compute_type(z.dtype))
         outputs += [saved, _empty_folded(b)]
@@ -142,7 +142,7 @@ def _backward(
     rows, layers = grads[1].numel(), r1.shape[0]
     plan, count = plans.backward_plan(stack, layers, rows, device_of(z))
     columns = layers * plans.gradient_size(stack.dim)
-    grad_z, partials = empty_like(z), folded.new_empty((count, columns))
+    grad_z, partials = empty_like(z), folded.new_empty(size=(count, columns))
     upstream = dense(grads[0]), grads[1].contiguous()
     run(plan, saved, folded, *upstream, grad_z, partials, rows, layers)
     if not any(needs[1:]):
