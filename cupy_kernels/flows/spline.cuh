@@ -67,6 +67,7 @@ struct ZukoConvention {
 // One bin's extent along the x or the y axis: a softmax cuts [-bound, bound] into K parts.
 template <class C, int K, class Convention> struct BinExtent {
   C start, size;
+  C offset;               // position - start, on the axis that was searched.
   C peak, inverse_total;  // The softmax is exp(logit - peak) * inverse_total.
   C below, share;         // Its sum over the earlier bins, and its value in this one.
   C spread;               // The length that the softmax shares out, after the minimum sizes.
@@ -87,7 +88,7 @@ template <class C, int K, class Convention> struct BinExtent {
     C total = 0;
 #pragma unroll
     for (int i = 0; i < K; ++i) {
-      weight[i] = exp_of_logit(weight[i] - peak);
+      weight[i] = SEARCH ? exp(weight[i] - peak) : exp_of_logit(weight[i] - peak);
       total += weight[i];
     }
     inverse_total = fast_reciprocal(total);
@@ -112,6 +113,22 @@ template <class C, int K, class Convention> struct BinExtent {
     size = own * length_per_weight + min_size;
     below = earlier * inverse_total;
     share = own * inverse_total;
+    if constexpr (SEARCH) {
+      offset = scaled_offset(weight, bin, position, settings.bound, min_size) * inverse_total;
+    }
+  }
+
+  // (position - start) times the sum of the weights. In a narrow bin the two nearly cancel, and
+  // the rounding of `start` would be most of the result's error, so this one sum is in double.
+  __device__ __forceinline__ static C scaled_offset(const C (&weight)[K], int bin, double position,
+                                                    double bound, double min_size) {
+    double total = 0, earlier = 0;
+#pragma unroll
+    for (int i = 0; i < K; ++i) {
+      if (i == bin) earlier = total;
+      total += weight[i];
+    }
+    return C((position + bound - bin * min_size) * total - (2 * bound - K * min_size) * earlier);
   }
 
   // Replace the raw parameters by their gradients.
@@ -182,9 +199,9 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
     s = height.size * inverse_width;
 
     if constexpr (INVERTED) {
-      solve(unit_clamp((input - height.start) / height.size));
+      solve(unit_clamp(height.offset / height.size));
     } else {
-      t = unit_clamp((input - width.start) * inverse_width);
+      t = unit_clamp(width.offset * inverse_width);
       u = 1 - t;
     }
     lower = t * (s * t + d0 * u);
