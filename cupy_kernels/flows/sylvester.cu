@@ -1,8 +1,9 @@
 // A stack of Sylvester flows in dense form (sylvester_folded.cuh). A block takes a tile of samples
 // through all layers; each hidden unit is a planar layer, whose scalar maths it shares.
 //
-//   INVERSE  run the inverse, last layer first
-//   STAGED   copy each layer's matrices to shared memory; otherwise they are read through the L1
+//   INVERSE   run the inverse, last layer first
+//   RESIDENT  blocks that should fit a multiprocessor
+//   STAGED    copy each layer's matrices to shared memory; otherwise they are read through the L1
 //
 // For backward, forward saves the sample on each layer's input side, and the units' tanh, as
 // (layers, 2, rows, DIM). Arithmetic binds, so reading the tanh beats computing it again.
@@ -86,7 +87,7 @@ struct ForwardRoom {
   Matrix staged[2];  // Allocated only if STAGED.
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
 sylvester_forward(const Stored* __restrict__ z, const Real* __restrict__ folded,
                   Stored* __restrict__ y, Stored* __restrict__ log_det, Real* __restrict__ saved,
                   i64 rows, int layers) {
@@ -179,7 +180,7 @@ __device__ __forceinline__ void add_weight_gradients(const BackwardRoom& room, b
 // The inverse is differentiated implicitly. With g the gradient of its result, that of its argument
 // is g + W^T a, where a solves a triangular system; the weights then get what the forward map's
 // would from the negatives of that gradient and of grad_log_det.
-extern "C" __global__ void __launch_bounds__(BLOCK)
+extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
 sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ folded,
                    const Stored* __restrict__ grad_y, const Stored* __restrict__ grad_log_det,
                    Stored* __restrict__ grad_z, Real* __restrict__ partials, i64 rows, int layers) {

@@ -14,7 +14,6 @@ SOURCE = Path(__file__).with_suffix(".cu")
 FOLD_SOURCE = SOURCE.with_name("sylvester_fold.cu")
 MAX_DIM = 256
 FOLD_WARPS = 16
-MAX_RESIDENT = 4
 MAX_STAGED_DIM = 64
 MAX_PARTIAL_BYTES = 2**28
 
@@ -81,20 +80,28 @@ def choose_tiling(stack: Sylvester, backward: bool) -> Tiling:
     return Tiling(across, down, rows_each, 1, 1)
 
 
-def _tile_plan(stack: Sylvester, backward: bool, device: Device) -> tuple[Kernel, Tiling, int]:
-    """Return the kernel, its tiling and the size of its ``ForwardRoom`` or ``BackwardRoom``."""
-    tiling = choose_tiling(stack, backward)
+class Room(NamedTuple):
+    """The size of a block's ``ForwardRoom`` or ``BackwardRoom``, and how many blocks then fit."""
+
+    nbytes: int
+    staged: bool
+    resident: int
+
+
+def _room(stack: Sylvester, tiling: Tiling, backward: bool, device: Device) -> Room:
     itemsize, padded = ITEMSIZE[compute_dtype(stack.dtype)], tiling.padded
     tile = tiling.rows * (padded // 4 | 1) * 4
-    room = (4 * tile + 2 * tiling.down * padded if backward else 2 * tile) * itemsize
+    tiles = (4 * tile + 2 * tiling.down * padded if backward else 2 * tile) * itemsize
     matrices = 2 * padded**2 * itemsize
-    staged = padded <= MAX_STAGED_DIM and room + matrices <= device.shared_per_block
-    kernel = _tile_kernel(backward, stack._replace(reflections=0), tiling, staged)
-    return kernel, tiling, room + staged * matrices
+    staged = padded <= MAX_STAGED_DIM and tiles + matrices <= device.shared_per_block
+    nbytes = tiles + staged * matrices
+    # 512 threads have 128 registers each, which a patch of floats needs; doubles need them all.
+    threads = 512 if itemsize == 4 else 256
+    return Room(nbytes, staged, min(device.shared_per_block // nbytes, threads // tiling.block))
 
 
 @functools.cache
-def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, staged: bool) -> Kernel:
+def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, room: Room) -> Kernel:
     defines: dict[str, Define] = {
         "STORAGE": C_TYPE[stack.dtype],
         "DIM": stack.dim,
@@ -104,7 +111,8 @@ def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, staged: bool)
         "PACKS_EACH": tiling.packs_each,
         "OUTER_PACKS": tiling.outer_packs,
         "SLICES": tiling.slices,
-        "STAGED": int(staged),
+        "STAGED": int(room.staged),
+        "RESIDENT": room.resident,
         "INVERSE": int(stack.inverse),
         "BACKWARD": int(backward),
     }
@@ -114,20 +122,23 @@ def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, staged: bool)
 @functools.lru_cache(maxsize=1024)
 def forward_plan(stack: Sylvester, rows: int, device: Device) -> Plan:
     """Plan ``sylvester_forward``."""
-    kernel, tiling, shared = _tile_plan(stack, False, device)
+    tiling = choose_tiling(stack, False)
+    room = _room(stack, tiling, False, device)
+    kernel = _tile_kernel(False, stack._replace(reflections=0), tiling, room)
     grid = min(-(-rows // tiling.rows), 64 * device.multiprocessors)
-    return Plan(kernel, grid, tiling.block, shared)
+    return Plan(kernel, grid, tiling.block, room.nbytes)
 
 
 @functools.lru_cache(maxsize=1024)
 def backward_plan(stack: Sylvester, layers: int, rows: int, device: Device) -> tuple[Plan, int]:
     """Plan ``sylvester_backward`` as one wave, and count the partial sums that it leaves."""
-    kernel, tiling, shared = _tile_plan(stack, True, device)
-    resident = device.multiprocessors * min(device.shared_per_block // shared, MAX_RESIDENT)
+    tiling = choose_tiling(stack, True)
+    room = _room(stack, tiling, True, device)
+    kernel = _tile_kernel(True, stack._replace(reflections=0), tiling, room)
     partial = tiling.slices * layers * gradient_size(stack.dim)
     affordable = max(MAX_PARTIAL_BYTES // (partial * ITEMSIZE[compute_dtype(stack.dtype)]), 1)
-    grid = min(-(-rows // tiling.rows), resident, affordable)
-    return Plan(kernel, grid, tiling.block, shared), grid * tiling.slices
+    grid = min(-(-rows // tiling.rows), room.resident * device.multiprocessors, affordable)
+    return Plan(kernel, grid, tiling.block, room.nbytes), grid * tiling.slices
 
 
 @functools.cache
