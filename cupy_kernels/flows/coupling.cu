@@ -87,7 +87,7 @@ __device__ __forceinline__ void load_parameters(Tile& tile, const Parameters& pa
 // `frozen`, if given, marks the elements of a row that stay as they are although their feature is
 // mapped: a mask over pixels. `earlier` may be null, or log_det itself.
 template <int THREADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     coupling_forward(Values x, Parameters parameters, const VALUE_T* earlier, const int* order,
                      const bool* frozen, const int* destination, const int* feed_slot,
                      VALUE_T* __restrict__ y, VALUE_T* log_det,

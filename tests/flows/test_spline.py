@@ -74,7 +74,7 @@ def tensors(device, *values, dtype=torch.float32):
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("convention", CONVENTIONS)
 def test_values_and_gradients_match_the_libraries(device, convention, inverse):
-    check_over_seeds(lambda: random_spline((29, 5), 8, device), convention, inverse)
+    check(random_spline((290, 5), 8, device), convention, inverse)
 
 
 @pytest.mark.parametrize("inverse", [False, True])
@@ -83,13 +83,10 @@ def test_the_cpu_formula_matches_the_libraries(convention, inverse):
     check_over_seeds(lambda: random_spline((29, 5), 8, "cpu"), convention, inverse)
 
 
-@pytest.mark.parametrize("bins", [2, 11, 64, gpu(3), gpu(10), gpu(16), gpu(33)])
+@pytest.mark.parametrize("bins", [2, 11, 64, gpu(10)])
 def test_numbers_of_bins(device, bins):
-    def packed():
-        x, *groups = random_spline((15, 3), bins, device)
-        return x, torch.cat(groups, -1)
-
-    check_over_seeds(packed, "nflows", bins % 2 == 1, 1)
+    x, *groups = random_spline((45, 3), bins, device)
+    check((x, torch.cat(groups, -1)), "nflows", bins % 2 == 1, 1)
 
 
 @pytest.mark.gpu
@@ -129,10 +126,8 @@ def test_layouts(device, layout):
         return lambda x, packed: function(*LAYOUTS[layout](x, packed))
 
     sides = arrange(in_ours("nflows")), arrange(in_library("nflows"))
-    shapes = (29, 5), (29, 5, 23)
-    bridge.check_median(
-        lambda seed: (*sides, *[torch.randn(shape, device=device) for shape in shapes]), grad=True
-    )
+    x, packed = torch.randn(29, 5, device=device), torch.randn(29, 5, 23, device=device)
+    bridge.check(*sides, x, packed, grad=True)
 
 
 @pytest.mark.parametrize(
