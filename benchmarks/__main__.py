@@ -19,7 +19,7 @@ from cupy_kernels.runtime.installation import installed_wheels
 
 from .harness import Figure, Row, Workers, load_section
 
-SECTIONS = ("planar", "stacks", "splines", "reductions", "blocks", "workbench")
+SECTIONS = ("planar", "stacks", "splines", "reductions", "blocks", "training", "workbench")
 HERE = Path(__file__).parent
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.types import Number
 
-from .modes import emulate, runs_kernels
+from .modes import emulate, observers, runs_kernels
+from .replay import Call, Replays
 
 _ops: dict[str, "FusedOp"] = {}
 
@@ -23,7 +24,8 @@ class FusedOp:
             second derivatives, forward-mode AD, ``torch.func`` and ``torch.jit.trace``.
         allocate: ``allocate(tensors, options, save)`` returns the empty results and then, if
             ``save``, what else backward needs. It also runs on fake tensors.
-        forward: ``forward(tensors, options, outputs)`` fills them.
+        forward: ``forward(tensors, options, outputs)`` fills them. If one launch was all that it
+            did, it may return the ``replay.Call``, which then stands in for it on like tensors.
         backward: ``backward(tensors, options, kept, grads, needs)`` returns a contiguous gradient
             for each tensor that needs one. ``grads`` may have any strides.
         keep_results: Whether ``kept`` starts with the results.
@@ -36,7 +38,7 @@ class FusedOp:
         *,
         formula: Callable[..., Sequence[Tensor]],
         allocate: Callable[..., Sequence[Tensor]],
-        forward: Callable[..., None],
+        forward: Callable[..., Call | None],
         backward: Callable[..., Sequence[Tensor | None]],
         keep_results: bool = False,
         results: int = 2,
@@ -48,6 +50,7 @@ class FusedOp:
         self.backward = backward
         self.results = results
         self.first_kept = 0 if keep_results else results
+        self.replays = Replays()
         _ops[name] = self
 
     def __call__(self, tensors: Sequence[Tensor], options: Sequence[Any] = ()) -> Any:
@@ -61,8 +64,20 @@ class FusedOp:
             return self.in_torch(tensors, options)
         if save:
             return _apply(self, options, *tensors)
-        outputs = self.allocate(tensors, options, False)
-        self.forward(tensors, options, outputs)
+        return self.launch(tensors, options, False)
+
+    def launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+        """Allocate the outputs and fill them."""
+        # Observers must see each launch, and a dispatch mode each allocation.
+        watched = observers or torch._C._len_torch_dispatch_stack()
+        if self.replays and not watched:
+            for replay in self.replays.get((tensors[0].shape, options, save), ()):
+                if replayed := replay(tensors):
+                    return replayed
+        outputs = self.allocate(tensors, options, save)
+        call = self.forward(tensors, options, outputs)
+        if call and not watched:
+            self.replays.record((tensors[0].shape, options, save), tensors, outputs, call)
         return outputs
 
     def in_torch(self, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
@@ -98,8 +113,7 @@ def _emulated_if_cpu(tensor: Tensor) -> Any:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: FusedOp, options: Sequence[Any], *tensors: Tensor) -> Any:
-        outputs = op.allocate(tensors, options, True)
-        op.forward(tensors, options, outputs)
+        outputs = op.launch(tensors, options, True)
         results = tuple(outputs[: op.results])
         ctx.op, ctx.options = op, options
         ctx.like = [(result.shape, result.dtype) for result in results]
@@ -151,11 +165,8 @@ def _formula_backward(
 
 @torch.library.custom_op("cupy_kernels::fused_forward", mutates_args=())
 def _forward(name: str, tensors: list[Tensor], options: list[Number], save: bool) -> list[Tensor]:
-    op = _ops[name]
-    outputs = op.allocate(tensors, tuple(options), save)
     with _emulated_if_cpu(tensors[0]):
-        op.forward(tensors, tuple(options), outputs)
-    return list(outputs)
+        return list(_ops[name].launch(tensors, tuple(options), save))
 
 
 @_forward.register_fake
