@@ -30,9 +30,11 @@ lint: $(SETUP)
 
 setup: $(SETUP)
 
-# CuPy 14.3 for CUDA 12 and a CUDA 13 torch need different cuda-bindings, so torch goes in first.
+# torch goes in first, since it decides the extra. timm comes without torchvision, which its models
+# do not need and which would replace a CPU build of torch.
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
 	extra=$(EXTRA) && $(PYTHON) -m pip install --quiet -r requirements-dev.txt -e ".[$$extra]"
+	$(PYTHON) -m pip install --quiet --no-deps timm==1.0.32
 	touch $@
