@@ -87,7 +87,8 @@ __device__ __forceinline__ void write(const Tile& tile, T* data, const Strides& 
       Real run[RUN];
 #pragma unroll
       for (int i = 0; i < RUN; ++i) run[i] = values.at(row, column + i);
-      if (tile.holds(tile.x(column), tile.y(row)) && is_writer<AXES>(point)) {
+      const bool is_own = OVERLAP == 0 || local_y(row) < OWN_Y;
+      if (is_own && tile.holds(tile.x(column), tile.y(row)) && is_writer<AXES>(point)) {
         store<RUN>(data + offset<AXES>(point, strides), run);
       }
     }

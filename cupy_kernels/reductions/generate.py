@@ -30,9 +30,10 @@ using Index = {index};
 constexpr int INNER_RANK = {ranks[0]}, OUTER_RANK = {ranks[1]}, BLOCK_RANK = {ranks[2]};
 constexpr int THREADS_X = {tiling.threads_x}, THREADS_Y = {tiling.threads_y};
 constexpr int COLUMNS = {tiling.columns}, ROWS = {tiling.rows}, PACK = {tiling.pack};
+constexpr int OVERLAP = {tiling.overlap};
 constexpr bool REUSES_SHARED = {reuses_shared};
 }}
-#include "reductions/reduce.cuh"
+#include "reductions/{reduce}.cuh"
 #include "reductions/transpose.cuh"
 #include "reductions/window.cuh"
 using namespace ck;
@@ -41,7 +42,7 @@ struct alignas(8) Numbers {{
 {fields}
 }};
 
-extern "C" __global__ void __launch_bounds__(THREADS, {occupancy}) {name}(
+extern "C" __global__ void {cluster}__launch_bounds__(THREADS, {occupancy}) {name}(
 {parameters}) {{
   const Tile tile(n.space);
 {body}
@@ -105,6 +106,7 @@ class _Writer:
             for name, numbers in self.indices.items()
         ]
         name, summary = self._describe()
+        cluster = self.geometry.cluster
         text = _KERNEL.format(
             name=name,
             summary=summary,
@@ -113,6 +115,8 @@ class _Writer:
             ranks=self.geometry.ranks,
             tiling=self.geometry.tiling,
             reuses_shared=str(self.geometry.reuses_shared).lower(),
+            reduce="cluster" if cluster > 1 else "reduce",
+            cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
             occupancy=self.geometry.occupancy,
             fields="\n".join(_indented(fields)),
             parameters=",\n".join(_indented(_indented([*parameters, "const Numbers n"]))),
@@ -175,7 +179,10 @@ class _Writer:
         else:
             reduction = f"Reduction<{_reducer(value.node)}, {'XY'[self.geometry.along(value)]}>"
             if self.geometry.is_resident(value):
-                lines.append(f"const {reduction} {name}({place}, {self._arguments(value)});")
+                state = f"{reduction}({place}, {self._arguments(value)})"
+                if self.geometry.cluster > 1:
+                    state = f"merge_cluster<{self.geometry.cluster}>({state})"
+                lines.append(f"const auto {name} = {state};")
             else:
                 take = "take" if value.kind == "reduce" else "take_states"
                 self.lines[BEFORE].append(f"{reduction} {name};")

@@ -10,25 +10,31 @@ from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .ir import REDUCERS, Window
 from .memory import Target
-from .tiling import WARP, Work, choose_tiling
+from .tiling import SECTOR, WARP, Work, choose_tiling
 from .trace import Value
 
-# Sweeping blocks per multiprocessor: enough that the last wave hardly matters.
-BLOCKS_PER_MULTIPROCESSOR = 32
-# The fewest tiles in a sweep, which pay for merging the block's threads and writing their states.
-MIN_STEPS = 4
+# Sweeping blocks run long, so their number is kept just under a whole number of waves.
+BLOCKS_IN_A_WAVE, MOST_WAVES = 4, 8
+# This many tiles in a sweep pay for merging the block's threads, and later their states.
+AMPLE_STEPS = 12
+# A line of more registers than this is dealt to a cluster, in shares of the second size if it can:
+# a block that fills a multiprocessor alone leaves memory idle while it computes.
+CLUSTER_ABOVE, CLUSTER_SHARE = 32768, 16384
 
 
 class Geometry:
     """`axes` lists the kernel's axes, each a run of the trace's axes that act as one."""
 
-    def __init__(self, grouping: Grouping, real_size: int, device: Device) -> None:
+    def __init__(self, grouping: Grouping, device: Device) -> None:
         self.grouping = grouping
-        self.real_size = real_size
+        self.real_size = grouping.policy.real_size
         self.groups = (grouping.inner, grouping.outer)
         self.extents = (volume(grouping.inner), volume(grouping.outer))
+        self.cluster = self._cluster_size()
         self.tiling = choose_tiling(self._work())
-        self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.tile, strict=True)]
+        self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.own, strict=True)]
+        if self.cluster > 1:
+            self.tiles[X] = self.cluster
 
         # The first axis of the block group numbers the blocks that share a sweep.
         self.shares = Axis(1)
@@ -83,10 +89,7 @@ class Geometry:
 
         Unasked, it aims for as many as possible, and then keeps few loads in flight.
         """
-        is_light = (
-            self.real_size == 4 and len(self.grouping.large(self.grouping.reads.values())) < 2
-        )
-        return max(1, (1024 if is_light else 512) // self.tiling.threads)
+        return max(1, (1024 if self._is_light() else 512) // self.tiling.threads)
 
     def along(self, reduction: Value) -> int:
         """The group, x or y, along which a reduction runs."""
@@ -138,6 +141,14 @@ class Geometry:
             and not (operand.steps or operand.is_partial)
         )
 
+    def _cluster_size(self) -> int:
+        """How many blocks share a resident line along x."""
+        registers = self.grouping.registers(self.grouping.inner)
+        if self.grouping.resident != X or registers <= CLUSTER_ABOVE:
+            return 1
+        wanted = 2 ** math.ceil(math.log2(registers / CLUSTER_SHARE))
+        return min(wanted, self.grouping.policy.largest_cluster)
+
     def _work(self) -> Work:
         grouping, (inner, outer) = self.grouping, self.groups
         large = [o for o in grouping.large(grouping.operands) if o.buffer]
@@ -161,6 +172,7 @@ class Geometry:
             for o in grouping.reads.values()
         ]
         turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and self._is_turned(o)]
+        split = max(map(self._split_sectors, grouping.writes.values()), default=0.0)
         return Work(
             extents=(self._typical_extent(X), self._typical_extent(Y)),
             pack=pack,
@@ -173,22 +185,50 @@ class Geometry:
             per_column=reads_along.count((True, False)),
             per_row=reads_along.count((False, True)),
             turned_itemsize=min(turned, default=0),
+            split_sectors=split,
+            may_overlap=split > 0 and self._may_overlap(),
+            is_light=self._is_light(),
+        )
+
+    def _is_light(self) -> bool:
+        return self.real_size == 4 and len(self.grouping.large(self.grouping.reads.values())) < 2
+
+    def _split_sectors(self, operand: Operand) -> float:
+        """The share of a turned operand's rows that do not start on a sector."""
+        if not self._is_turned(operand) or operand.buffer is None:
+            return 0.0
+        strides = [step for axis, step in operand.strides.items() if axis not in self.groups[Y]]
+        return 1 - math.gcd(SECTOR, math.gcd(*strides) * operand.buffer.itemsize) / SECTOR
+
+    def _may_overlap(self) -> bool:
+        """Nothing may be reduced along y, and each turned output must be whole and linear in y."""
+        grouping, outer = self.grouping, self.groups[Y]
+        return (
+            grouping.swept is None
+            and grouping.resident != Y
+            and not any(axis.pinned for axis in outer)
+            and all(
+                len(operand.strides) == len(grouping.order)
+                and all(operand.strides[a] == volume(outer[:i]) for i, a in enumerate(outer))
+                for operand in filter(self._is_turned, grouping.writes.values())
+            )
         )
 
     def _typical_extent(self, group: int) -> int | None:
         axes = self.groups[group]
         if self.grouping.trace.merges and group == self.grouping.swept:
             return typical_volume(axes)
-        return None if any(axis.batched for axis in axes) else volume(axes)
+        if any(axis.batched for axis in axes):
+            return None
+        return math.ceil(volume(axes) / (self.cluster if group == X else 1))
 
     def _share_sweep(self, group: int, device: Device) -> None:
         steps, self.tiles[group] = self.tiles[group], 1
         if self.grouping.partials:
             lines = math.prod(self.tiles) * volume(self.grouping.block)
-            wanted = math.ceil(device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR / lines)
-            # Short sweeps only where there are too few tiles to fill the card otherwise.
-            fewest = MIN_STEPS if lines * steps > 8 * device.multiprocessors else 1
-            each = max(fewest, math.ceil(steps / wanted))
+            wave = BLOCKS_IN_A_WAVE * device.multiprocessors
+            waves = max(1, min(MOST_WAVES, lines * steps // (wave * AMPLE_STEPS)))
+            each = math.ceil(steps / max(1, waves * wave // lines))
             self.shares.size = math.ceil(steps / each)
             steps = math.ceil(steps / self.shares.size)
         self.sweep = min(steps * self.tiling.tile[group], self.extents[group])

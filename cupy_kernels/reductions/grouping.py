@@ -12,9 +12,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .axes import Axis, Placement, flattened, strides_along, typical_volume, volume
-from .ir import Shape, dense_strides
+from .ir import Node, Shape, dense_strides
 from .memory import Buffer, Target
 from .trace import MustStore, Trace, Value
 
@@ -28,19 +29,30 @@ LOOPLESS_ALONG, LOOPLESS_ACROSS = 2048, 64
 SWEPT_ALONG, SWEPT_ACROSS = 32768, 512
 
 
+class Policy(NamedTuple):
+    """What grouping depends on, beside the trace."""
+
+    real_size: int  # The bytes of one number in the arithmetic.
+    largest_cluster: int  # How many blocks can hold one resident line between them.
+    # Sweep only short reductions: partial ones can share a kernel with others over other axes.
+    prefer_partial: bool
+    # These are stored for backward, but stay resident if they can, so that their users join them.
+    kept: frozenset[Node]
+
+
 @dataclass(eq=False)
 class Operand:
     """A read or write of one kernel. `buffer` is None for a `position`, which has strides only."""
 
     buffer: Buffer | None
     strides: dict[Axis, int]
-    # Inside a window, the distance in the operand between neighbouring outputs.
-    steps: dict[Axis, int] = field(default_factory=dict)
+    # Inside a window, the operand's size over that of the axis along which the window slides.
+    steps: dict[Axis, float] = field(default_factory=dict)
     word: int = 0  # Of a partial state.
     is_partial: bool = False
 
     @property
-    def weight(self) -> int:
+    def weight(self) -> float:
         """About how many bytes it moves."""
         itemsize = self.buffer.itemsize if self.buffer else 0
         return typical_volume(self.strides) * math.prod(self.steps.values()) * itemsize
@@ -52,13 +64,9 @@ class Operand:
 
 
 class Grouping:
-    """The axes of a trace in three groups, each fastest first; see tile.cuh.
+    """The axes of a trace in three groups, each fastest first; see tile.cuh."""
 
-    With `prefer_partial`, only short reductions are swept: partial ones can share a kernel with
-    others that run over different axes.
-    """
-
-    def __init__(self, trace: Trace, real_size: int, prefer_partial: bool) -> None:
+    def __init__(self, trace: Trace, policy: Policy) -> None:
         self.trace = trace
         self.reads = {value: _operand(value) for value in trace.values if _is_operand(value)}
         self.writes = {
@@ -74,7 +82,7 @@ class Grouping:
         self.swept: int | None = None
         self.inner: list[Axis] = []
         self.outer: list[Axis] = []
-        self._real_size, self._prefer_partial = real_size, prefer_partial
+        self.policy = policy
         self._group()
         self.block = [axis for axis in self.order if axis not in (*self.inner, *self.outer)]
 
@@ -86,6 +94,11 @@ class Grouping:
         """Those that are not just a bias or a statistic."""
         heaviest = max((operand.weight for operand in self.operands), default=0)
         return [operand for operand in operands if operand.weight * 4 > heaviest]
+
+    def registers(self, axes: Iterable[Axis]) -> int:
+        """About how many registers a resident line over `axes` takes."""
+        held = max(1, len(self.large(self.reads.values()))) * (2 if self.partials else 1)
+        return volume(axes) * held * self.policy.real_size // 4
 
     def natural_strides(self, target: Target) -> Shape:
         """The dense layout of a target's node that this kernel writes best."""
@@ -105,7 +118,7 @@ class Grouping:
 
     def _memory_order(self) -> list[Axis]:
         """The axes, fastest first, in the layout in which most bytes move."""
-        votes: dict[Axis, int] = {}
+        votes: dict[Axis, float] = {}
         operands = [operand for operand in self.operands if operand.order]
         for operand in operands:
             votes[operand.order[0]] = votes.get(operand.order[0], 0) + operand.weight
@@ -144,14 +157,16 @@ class Grouping:
             resident = True
         else:
             along = self._runs_along(axes, shortest=32)
-            taps = max((math.prod(o.steps.values()) for o in self.operands), default=1)
+            taps = max([1.0, *(math.prod(o.steps.values()) for o in self.operands)])
             size = typical_volume(axes) * taps
             longest = SWEPT_ALONG if along else SWEPT_ACROSS
-            longest = LOOPLESS_ACROSS if self._prefer_partial else longest
-            if first.kind == "reduce" and (_is_batched(axes) or size > longest):
+            longest = LOOPLESS_ACROSS if self.policy.prefer_partial else longest
+            is_long = first.kind == "reduce" and (_is_batched(axes) or size > longest)
+            is_short = size <= (LOOPLESS_ALONG if along else LOOPLESS_ACROSS)
+            is_kept = is_long and first.node in self.policy.kept
+            resident = (is_short or is_kept) and self._fits_in_tile(first)
+            if is_long and not resident:
                 raise MustStore(first.node)
-            short = size <= (LOOPLESS_ALONG if along else LOOPLESS_ACROSS)
-            resident = short and self._fits_in_tile(first)
         for other in whole:
             if other.reduced != axes or other in self.partials:
                 raise MustStore(other.node)
@@ -225,11 +240,12 @@ class Grouping:
         if reduction.kind == "merge" or _is_batched(axes):
             return False
         limit = RESIDENT_ALONG if self._runs_along(axes) else RESIDENT_ACROSS
+        if self._runs_along(axes, shortest=32):
+            limit *= self.policy.largest_cluster
         if self.order[0] in axes and self.turn_order:
             # A transposition needs rows to turn into runs, and cannot happen within x.
             limit = 64 if self.turn_order[0] in axes else RESIDENT_ACROSS
-        held = max(1, len(self.large(self.reads.values()))) * (2 if self.partials else 1)
-        return volume(axes) * held * self._real_size <= limit * 4
+        return self.registers(axes) <= limit
 
     def _sorted(self, axes: Iterable[Axis], turned: bool) -> list[Axis]:
         chosen = set(axes)
@@ -293,5 +309,5 @@ def _operand(value: Value) -> Operand:
     operand.word, operand.is_partial = word or 0, word is not None
     for axis in flattened(value.placement):
         if axis.slides_with in operand.strides and axis.slides_with is not None:
-            operand.steps[axis.slides_with] = max(1, axis.size // axis.slides_with.size)
+            operand.steps[axis.slides_with] = axis.size / axis.slides_with.size
     return operand

@@ -88,9 +88,9 @@ def plan_chain(
     return ChainPlan(list(slots), steps, kept)
 
 
-def compile_plans(plans: Sequence[ChainPlan], device: Device) -> None:
+def compile_plan(plan: ChainPlan, device: Device) -> None:
     """Compiles the kernels side by side, so that a first call waits only for the slowest."""
-    kernels = {step.plan.kernel for plan in plans for step in plan.steps}
+    kernels = {step.plan.kernel for step in plan.steps}
     if len(kernels) > 1 and device.index != CPU:
         with ThreadPoolExecutor(min(len(kernels), 8)) as pool:
             list(pool.map(lambda kernel: kernel.raw(device.index), kernels))

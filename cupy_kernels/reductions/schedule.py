@@ -6,14 +6,15 @@ to be stored by earlier kernels. Then kernels that read the same memory are join
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..runtime.device import Device
+from ..runtime.device import CPU, Device
 from ..runtime.dtypes import ITEMSIZE
 from .axes import volume
 from .geometry import Geometry
-from .grouping import Grouping
+from .grouping import Grouping, Policy
 from .ir import REDUCERS, Node, Shape, dense_strides, stored_dtype
 from .memory import Buffer, Stored, Target, state_key
 from .trace import POOLS, Memory, MustStore, Trace
@@ -54,9 +55,14 @@ class Schedule:
         device: Device,
         prefer_partial: bool = False,
     ) -> None:
-        self._prefer_partial = prefer_partial
+        has_clusters = device.arch >= 90 and device.index != CPU
+        self._policy = Policy(
+            ITEMSIZE[real], 8 if has_clusters else 1, prefer_partial, frozenset(keep)
+        )
         self._real, self._device = real, device
-        self._given, self._keep = given, keep
+        self._keep = keep
+        self._layouts = [(node.shape, stored.strides) for node, stored in given.items()]
+        self._layouts[:0] = [(node.shape, buffer.strides or ()) for node, buffer, _ in targets]
         to_store = set(keep)
         while True:
             self.memory = Memory(dict(given), to_store=set(to_store))
@@ -72,7 +78,7 @@ class Schedule:
             to_store |= repeated
         self.kernels = self._join()
 
-    def cost(self) -> int:
+    def cost(self) -> float:
         """About how many bytes move, at the typical batch size."""
         return sum(
             _LAUNCH_BYTES + sum(o.weight for o in kernel.grouping.operands if not o.is_partial)
@@ -81,14 +87,11 @@ class Schedule:
 
     def _geometry(self, trace: Trace) -> Geometry:
         """Also gives a layout to the scratch that has none yet."""
-        real_size = ITEMSIZE[self._real]
-        grouping = Grouping(trace, real_size, self._prefer_partial)
+        grouping = Grouping(trace, self._policy)
         unplaced = [t for t in trace.targets if t.buffer.strides is None and not t.partial]
         for target in unplaced:
             target.buffer.strides = grouping.natural_strides(target)
-        if unplaced:
-            grouping = Grouping(trace, real_size, self._prefer_partial)
-        return Geometry(grouping, real_size, self._device)
+        return Geometry(Grouping(trace, self._policy) if unplaced else grouping, self._device)
 
     def _realize(self, target: Target, or_split: bool = False) -> bool:
         """Adds the pass that writes `target`, after those that it needs. False if it gave up."""
@@ -149,9 +152,11 @@ class Schedule:
         self.memory.partials[state_key(node)] = buffer
 
     def _usual_strides(self, shape: Shape) -> Shape:
-        """Dense strides in the layout of the largest given tensor of this rank."""
-        alike = [(n.numel, s.strides) for n, s in self._given.items() if len(n.shape) == len(shape)]
-        _, strides = max(alike, key=lambda pair: pair[0], default=(0, dense_strides(shape)))
+        """Dense strides in the layout of the chain's largest tensor of this rank."""
+        alike = [layout for layout in self._layouts if len(layout[0]) == len(shape)]
+        if not alike:
+            return dense_strides(shape)
+        _, strides = max(alike, key=lambda layout: math.prod(layout[0]))
         return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: -strides[dim]))
 
     def _repeated_pools(self) -> set[Node]:

@@ -15,6 +15,8 @@ constexpr int RANK = INNER_RANK + OUTER_RANK + BLOCK_RANK;
 constexpr int THREADS = THREADS_X * THREADS_Y;
 constexpr int TILE_X = THREADS_X * COLUMNS;
 constexpr int TILE_Y = THREADS_Y * ROWS;
+// A tile's last OVERLAP rows are also the first of the next. transpose.cuh says why.
+constexpr int OWN_Y = TILE_Y - OVERLAP;
 
 // A tensor with one stride for a whole group is indexed by x or y itself, which saves dividing.
 constexpr int FLAT_X = RANK, FLAT_Y = RANK + 1;
@@ -79,7 +81,7 @@ struct Tile {
   __device__ __forceinline__ explicit Tile(const Space& space) : space(space), block() {
     Index number = space.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     origin[X] = space.tiles[X].split(number) * TILE_X;
-    origin[Y] = space.tiles[Y].split(number) * TILE_Y;
+    origin[Y] = space.tiles[Y].split(number) * OWN_Y;
     unflatten<INNER_RANK + OUTER_RANK, BLOCK_RANK>(number, block);
   }
 

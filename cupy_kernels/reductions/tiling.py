@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 WARP = 32
+SECTOR = 32  # The bytes in which memory is read and written.
 
 
 class Tiling(NamedTuple):
@@ -18,6 +19,7 @@ class Tiling(NamedTuple):
     columns: int
     rows: int
     pack: int
+    overlap: int = 0
 
     @property
     def threads(self) -> int:
@@ -26,6 +28,11 @@ class Tiling(NamedTuple):
     @property
     def tile(self) -> tuple[int, int]:
         return self.threads_x * self.columns, self.threads_y * self.rows
+
+    @property
+    def own(self) -> tuple[int, int]:
+        """The distance from one tile to the next."""
+        return self.tile[0], self.tile[1] - self.overlap
 
 
 class Work(NamedTuple):
@@ -42,6 +49,9 @@ class Work(NamedTuple):
     per_column: int  # Operands that vary along x only: more rows share their loads.
     per_row: int
     turned_itemsize: int  # Of an operand that goes through shared memory, or 0.
+    split_sectors: float  # The share of a turned output's rows that start inside a sector.
+    may_overlap: bool
+    is_light: bool  # Whether registers are plentiful: one large operand, in float32.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,7 +60,7 @@ def choose_tiling(work: Work) -> Tiling:
 
 
 def _candidates(work: Work) -> Iterator[Tiling]:
-    most = max(work.elements, work.pack) if work.resident is None else 32
+    most = 32 if work.resident is not None else max(2 * work.elements, work.pack)
     is_free = work.resident is None and not work.sweeps_alone
     for threads in (256,) if is_free else (256, 128, 512, 1024):
         for threads_x in (2**power for power in range(threads.bit_length())):
@@ -59,6 +69,9 @@ def _candidates(work: Work) -> Iterator[Tiling]:
                     tiling = Tiling(threads_x, threads // threads_x, columns, rows, work.pack)
                     if work.resident is None or _covers(work, tiling, work.resident):
                         yield tiling
+                        height = tiling.tile[1]
+                        if work.may_overlap and height >= 64 and threads % height == 0:
+                            yield tiling._replace(overlap=SECTOR // work.turned_itemsize)
 
 
 def _covers(work: Work, tiling: Tiling, group: int) -> bool:
@@ -68,19 +81,23 @@ def _covers(work: Work, tiling: Tiling, group: int) -> bool:
 def _cost(work: Work, tiling: Tiling) -> float:
     """Time per useful element, where 1 is the speed of a copy. The weights come from an H100."""
     held = tiling.columns * tiling.rows
-    cost = 1 + 0.15 * max(0.0, work.elements / held - 1) + 0.1 * max(0.0, held / work.elements - 1)
+    cost = 1 + 0.15 * max(0.0, work.elements / held - 1)
+    cost += (0.05 if work.is_light and held <= 32 else 0.4) * max(0.0, held / work.elements - 1)
     cost += 0.06 * abs(math.log2(tiling.threads / 256))
     cost += 0.03 * work.per_column / tiling.rows + 0.05 * (1 + work.per_row) / tiling.columns
 
     # Memory moves in sectors of 32 bytes and lines of 128, and likes longer runs still.
     width, height = (min(t, e or t) for t, e in zip(tiling.tile, work.extents, strict=True))
     if width != work.extents[0]:
-        cost += 16 / (width * work.itemsize)
+        cost += 8 / (width * work.itemsize)
     if (lanes := tiling.threads_x * work.pack) < (work.extents[0] or math.inf):
         cost += max(0.0, 32 / (lanes * work.itemsize) - 0.25)
     if work.turned_itemsize:
-        cost += 0 if height == work.extents[1] else 32 / (height * work.turned_itemsize)
-        cost += 0.02 * (tiling.threads % tiling.tile[1] != 0)
+        if height != work.extents[1]:
+            split = 0 if tiling.overlap else work.split_sectors
+            cost += (12 + 80 * split) / (height * work.turned_itemsize)
+            cost += 0.6 * tiling.overlap / height
+        cost += 0.06 * (tiling.threads % tiling.tile[1] != 0)
 
     threads, lengths = (tiling.threads_x, tiling.threads_y), (tiling.columns, tiling.rows)
     for group in {work.resident, work.swept} - {None}:
@@ -100,7 +117,7 @@ def _cost(work: Work, tiling: Tiling) -> float:
     # Threads past the edge move no bytes, so they cost less than their share.
     padding = math.prod(
         math.ceil(extent / tile) * tile / extent
-        for tile, extent in zip(tiling.tile, work.extents, strict=True)
+        for tile, extent in zip(tiling.own, work.extents, strict=True)
         if extent is not None
     )
     return cost * (1 + 0.6 * (padding - 1))

@@ -54,11 +54,15 @@ template <int RUN> struct Turn {
   }
 };
 
+__device__ __forceinline__ bool is_whole(const Tile& tile) {
+  return tile.holds(tile.origin[X] + TILE_X - 1, tile.origin[Y] + TILE_Y - 1);
+}
+
 // Calls move(turn, its number) for each turn that lies in the tensor. A guard costs more than the
 // move that it guards, so tiles away from the edges go without.
 template <int RUN, class Move>
 __device__ __forceinline__ void for_each_turn(const Tile& tile, Move move) {
-  if (tile.holds(tile.origin[X] + TILE_X - 1, tile.origin[Y] + TILE_Y - 1)) {
+  if (is_whole(tile)) {
 #pragma unroll
     for (int turn = 0; turn < Turn<RUN>::COUNT; ++turn) {
       if (Turn<RUN>(turn).in_tile()) move(Turn<RUN>(turn), turn);
@@ -100,6 +104,35 @@ __device__ __forceinline__ auto read_transposed(const Tile& tile, const T* data,
   return result;
 }
 
+// Where rows of the output do not start on a sector of 32 bytes, two tiles would each write a part
+// of one, and memory would have to read it first: that costs up to a quarter of the speed. So tiles
+// overlap by a sector, and each writes OWN_Y elements from the first boundary that it holds.
+template <Axes AXES, int RUN, class T>
+__device__ __forceinline__ void write_whole_sectors(const Tile& tile, T* data,
+                                                    const Strides& strides) {
+  static_assert(Turn<RUN>::REGULAR && OVERLAP * sizeof(T) >= 32);
+  const auto to_boundary = [](const T* row) -> unsigned { return -u64(row) % 32 / sizeof(T); };
+  const bool is_inside = tile.origin[Y] > 0 && is_whole(tile);
+  if (is_inside && Turn<RUN>(0).y < OWN_Y) {
+#pragma unroll
+    for (int turn = 0; turn < Turn<RUN>::COUNT; ++turn) {
+      const Turn<RUN> at(turn);
+      T* to = at.template address<AXES>(tile, data, strides);
+      const unsigned skip = to_boundary(to - at.y);
+      if (at.in_tile()) store<RUN>(to + skip, at.shared() + skip);
+    }
+  } else if (!is_inside) {
+#pragma unroll 4
+    for (int turn = 0; turn < Turn<RUN>::COUNT; ++turn) {
+      const Turn<RUN> at(turn);
+      T* to = at.template address<AXES>(tile, data, strides);
+      const unsigned skip = to_boundary(to - at.y);
+      const bool is_own = (at.y >= skip || tile.origin[Y] == 0) && at.y < skip + OWN_Y;
+      if (is_own && at.in_tensor(tile)) store<RUN>(to, at.shared());
+    }
+  }
+}
+
 template <Axes AXES, int RUN, class T, class Source>
 __device__ __forceinline__ void write_transposed(const Tile& tile, T* data, const Strides& strides,
                                                  const Source& values) {
@@ -111,10 +144,14 @@ __device__ __forceinline__ void write_transposed(const Tile& tile, T* data, cons
     }
   }
   __syncthreads();
-  for_each_turn<RUN>(tile, [&](const Turn<RUN>& at, int) {
-    T* to = at.template address<AXES>(tile, data, strides);
-    if (is_writer<AXES>(at.point(tile, at.moved))) store<RUN>(to, at.shared());
-  });
+  if constexpr (OVERLAP > 0) {
+    write_whole_sectors<AXES, RUN>(tile, data, strides);
+  } else {
+    for_each_turn<RUN>(tile, [&](const Turn<RUN>& at, int) {
+      T* to = at.template address<AXES>(tile, data, strides);
+      if (is_writer<AXES>(at.point(tile, at.moved))) store<RUN>(to, at.shared());
+    });
+  }
   release_shared();
 }
 

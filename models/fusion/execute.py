@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from bridge.autograd import is_traced, needs_formula
-from bridge.launch import DTYPE_NAME
+from bridge.launch import DTYPE_NAME, device_of
 from bridge.modes import runs_kernels
 from cupy_kernels.reductions import serialize
 from cupy_kernels.reductions.ir import Chain
 from cupy_kernels.reductions.plan import Layout, plan_chain
-from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.kernel import Kernel
 
 from .execute_autograd import ChainFunction, Training
@@ -55,14 +54,14 @@ class Executor:
             self._check(tensors)
             launcher = Launcher(self.chain, list(map(layout_of, tensors)), tensors[0].device)
             self._launchers[signature] = launcher
-        return tuple(launcher(tensors)[0])
+        return tuple(launcher(tensors))
 
     def kernels(self, *tensors: Tensor) -> list[tuple[str, Kernel]]:
         """What each forward kernel does, and the kernel. Launches nothing: meta tensors will do."""
         if self._is_empty:
             return []
         layouts = [Layout(t.stride()) if t.is_meta else layout_of(t) for t in tensors]
-        steps = plan_chain(self.chain, layouts, EMULATED).steps
+        steps = plan_chain(self.chain, layouts, device_of(tensors[0])).steps
         return [(step.summary, step.plan.kernel) for step in steps]
 
     def describe(self, *tensors: Tensor, source: bool = False) -> list[str]:

@@ -38,18 +38,21 @@ class Training:
         batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
         if self.gradient is None or torch.is_grad_enabled() or batched or needs_formula():
             return self._by_formula(reads, grads)
-        tensors = [*reads, *kept, *(grad.resolve_neg() for grad in grads)]
+        tensors = [*reads, *kept, *[g.resolve_neg() if g.is_neg() else g for g in grads]]
         signature = signature_of(tensors)
         launcher = self._backward.get(signature)
         if launcher is None:
             layouts = list(map(layout_of, tensors))
-            for slot, (strides, _) in enumerate(self.forward.kept_layouts, start=len(reads)):
-                layouts[slot] = Layout(strides, layouts[slot].alignment)
-            launcher = Launcher(self.gradient.chain, layouts, self.forward.device)
+            slots = range(len(reads), len(reads) + len(self.gradient.kept))
+            layouts[slots.start : slots.start + len(kept)] = [
+                Layout(strides, layout_of(kept[0]).alignment)
+                for strides in self.forward.kept_strides
+            ]
+            launcher = Launcher(self.gradient.chain, layouts, self.forward.device, from_kept=slots)
             self._backward[signature] = launcher
         # The caller may have left emulate() since the forward pass.
         with nullcontext() if grads[0].is_cuda else emulate():
-            found = dict(zip(self.gradient.reached, launcher(tensors)[0], strict=True))
+            found = dict(zip(self.gradient.reached, launcher(tensors), strict=True))
         return [found.get(index) for index in range(len(self.needs))]
 
     def _by_formula(self, reads: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
@@ -89,7 +92,8 @@ def _used_inputs(chain: Chain) -> list[int]:
 class ChainFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, training: Training, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, kept = training.forward(tensors)
+        results, count = training.forward(tensors), len(training.chain.outputs)
+        outputs, kept = results[:count], results[count:]
         ctx.training = training
         ctx.set_materialize_grads(False)
         if training.constant_outputs:

@@ -16,7 +16,7 @@ from cupy_kernels.reductions.ir import Chain, Node, Output, dense_strides
 
 from .execute_autograd import Training, constant_outputs, gradient_of
 from .execute_formula import formula_backward
-from .execute_plan import gradient_strides, signature_of
+from .execute_plan import gradient_strides, kept_offsets, signature_of
 
 
 def run_traced(key: str, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -66,8 +66,7 @@ def _training(key: str, tensors: Sequence[Tensor], needs: Sequence[bool]) -> Tra
 @torch.library.custom_op("cupy_kernels::chain_forward", mutates_args=())
 def _forward(key: str, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
     with nullcontext() if tensors[0].is_cuda else emulate():
-        outputs, kept = _training(key, tensors, needs).forward(tensors)
-    return outputs + kept
+        return _training(key, tensors, needs).forward(tensors)
 
 
 @_forward.register_fake
@@ -83,11 +82,9 @@ def _(key: str, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
         )
         for n, name, strides in chain.outputs
     ]
-    kept = [
-        like.new_empty(node.numel, dtype=getattr(torch, chain.stored_dtype(node)))
-        for node in (gradient.kept if gradient else [])
-    ]
-    return outputs + kept
+    if gradient and gradient.kept:
+        outputs.append(like.new_empty(kept_offsets(chain, gradient.kept)[-1], dtype=torch.uint8))
+    return outputs
 
 
 @torch.library.custom_op("cupy_kernels::chain_backward", mutates_args=())

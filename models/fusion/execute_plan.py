@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bridge.launch import launch
+from bridge.launch import run
+from bridge.modes import observers
 from cupy_kernels.reductions.ir import Chain, Node, Shape, dense_strides, is_dense
-from cupy_kernels.reductions.plan import ChainPlan, Layout, compile_plans, plan_chain
-from cupy_kernels.runtime.device import Device, get_device
+from cupy_kernels.reductions.memory import Buffer
+from cupy_kernels.reductions.plan import Layout, compile_plan, plan_chain
+from cupy_kernels.runtime.build import Build
+from cupy_kernels.runtime.device import CPU, get_device
+from cupy_kernels.runtime.dtypes import ITEMSIZE
+from cupy_kernels.runtime.geometry import Triple, check_block, check_grid
+from cupy_kernels.runtime.kernel import Kernel
 
 Signature = tuple[tuple[object, ...], ...]
 
@@ -34,8 +42,21 @@ def gradient_strides(tensor: Tensor) -> Shape:
     return dense_strides(shape, None if 0 in strides else order)
 
 
+def packed(sizes: Iterable[int]) -> list[int]:
+    """Where blocks of these many bytes start within one allocation, and last, where it ends."""
+    return list(itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0))
+
+
+def kept_offsets(chain: Chain, kept: Sequence[Node]) -> list[int]:
+    return packed(node.numel * ITEMSIZE[chain.stored_dtype(node)] for node in kept)
+
+
 class Launcher:
-    """A chain's kernels for one layout of its inputs. Kept nodes come and go as flat tensors."""
+    """A chain's kernels, for inputs of one signature.
+
+    An allocation takes the host as long as a launch, so all scratch is one tensor of bytes, and so
+    are the nodes in `keep`. A backward chain takes that tensor once, for the inputs `from_kept`.
+    """
 
     def __init__(
         self,
@@ -43,51 +64,97 @@ class Launcher:
         layouts: Sequence[Layout],
         device: torch.device,
         keep: Sequence[Node] = (),
+        from_kept: range = range(0),
     ) -> None:
+        self._card = get_device(device.index if device.type == "cuda" else CPU)
         self.device = device
-        self.card: Device = get_device(device.index if device.type == "cuda" else -1)
-        self.plan: ChainPlan = plan_chain(chain, layouts, self.card, keep)
-        self.kept_layouts = [Layout(self._strides(slot)) for slot in self.plan.kept]
-        buffers = self.plan.buffers
-        first, last = len(chain.inputs), len(chain.inputs) + len(chain.outputs)
-        self._outputs = slice(first, last)
-        self._new = [
-            (b.shape, b.strides or (), getattr(torch, b.dtype))
-            if b.role == "out"
-            else ((b.span,), (1,), getattr(torch, b.dtype))
-            for b in buffers[first:]
-        ]
-        # A raw pointer takes only contiguous tensors, so the others go as views of their memory.
-        used = {slot for step in self.plan.steps for slot in step.slots}
-        self._views = [
-            (slot, (buffer.span,))
-            for slot, buffer in enumerate(buffers[:last])
-            if slot in used and not _is_contiguous(buffer.shape, self._strides(slot))
-        ]
-        self._compiled = False
+        self.plan = plan = plan_chain(chain, layouts, self._card, keep)
+        self.kept_strides = [plan.buffers[slot].strides or () for slot in plan.kept]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the kept nodes."""
-        if not self._compiled:
-            compile_plans([self.plan], self.card)
-            self._compiled = True
+        # Each buffer lies in one of a call's tensors, at some number of bytes from its start.
+        first, last = len(chain.inputs), len(chain.inputs) + len(chain.outputs)
+        received = kept_offsets(chain, [chain.inputs[slot] for slot in from_kept])
+        fewer = max(len(from_kept) - 1, 0)
+        self._places = {slot: (slot - fewer * (slot >= from_kept.stop), 0) for slot in range(last)}
+        self._places |= {slot: (from_kept[0], received[i]) for i, slot in enumerate(from_kept)}
+        self._new = [(b.shape, b.strides or (), _dtype(b)) for b in plan.buffers[first:last]]
+        scratch = [slot for slot in range(last, len(plan.buffers)) if slot not in plan.kept]
+        for slots in filter(None, (plan.kept, scratch)):
+            offsets = packed(plan.buffers[s].span * plan.buffers[s].itemsize for s in slots)
+            tensor = first - fewer + len(self._new)
+            self._places |= {slot: (tensor, offsets[i]) for i, slot in enumerate(slots)}
+            self._new.append(((offsets[-1],), (1,), torch.uint8))
+        self._results = slice(first - fewer, last - fewer + bool(keep))
+        changed = [*(target for target, _ in chain.updates), *chain.counters]
+        self._changed = [chain.inputs.index(node) for node in changed]
+        self._checked: list[_Checked] = []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, followed by the kept nodes' tensor if there are any."""
         device, arrays = self.device, list(tensors)
         for shape, strides, dtype in self._new:
             arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-        outputs = arrays[self._outputs]
-        for slot, span in self._views:
-            arrays[slot] = arrays[slot].as_strided(span, (1,))
-        for (kernel, grid, block, shared), slots, numbers, _ in self.plan.steps:
-            launch(kernel, grid, block, [*[arrays[slot] for slot in slots], numbers], shared)
-        return outputs, [arrays[slot] for slot in self.plan.kept]
+        if not (self._checked and self._launch_again(arrays)):
+            self._launch(arrays)
+        return arrays[self._results]
 
-    def _strides(self, slot: int) -> Shape:
-        strides = self.plan.buffers[slot].strides
-        assert strides is not None
-        return strides
+    def _launch(self, arrays: list[Tensor]) -> None:
+        """Through the bridge, which checks every argument."""
+        if not self._checked:
+            compile_plan(self.plan, self._card)
+        for plan, slots, numbers, _ in self.plan.steps:
+            run(plan, *(self._flat(arrays, slot) for slot in slots), numbers)
+        if self.device.type == "cuda":
+            self._checked = [
+                _Checked(
+                    plan.kernel,
+                    plan.kernel.build,
+                    check_grid(plan.grid),
+                    check_block(plan.block),
+                    plan.shared_mem,
+                    [self._places[slot] for slot in slots],
+                    numbers.tobytes(),
+                )
+                for plan, slots, numbers, _ in self.plan.steps
+            ]
+
+    def _launch_again(self, arrays: list[Tensor]) -> bool:
+        """Repeats launches that passed the checks with tensors of this signature, if it may."""
+        index = self._card.index
+        if observers or index != torch._C._cuda_getDevice():
+            return False
+        for step in self._checked:
+            if step.kernel.build is not step.build:
+                return False  # Its source was edited.
+        starts = [array.data_ptr() for array in arrays]
+        if not all(starts):
+            return False  # A tensor with no memory: the bridge says so.
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        for _, build, grid, block, shared, places, numbers in self._checked:
+            addresses = [starts[array] + offset for array, offset in places]
+            build.launch(index, stream, grid, block, [*addresses, numbers], shared)
+        if self._changed:
+            torch._C._increment_version([arrays[slot] for slot in self._changed])
+        return True
+
+    def _flat(self, arrays: list[Tensor], slot: int) -> Tensor:
+        """The memory of a buffer as a contiguous tensor, which is all that a raw pointer takes."""
+        buffer, (array, offset) = self.plan.buffers[slot], self._places[slot]
+        if arrays[array].dtype != torch.uint8:
+            return arrays[array].as_strided((buffer.span,), (1,))
+        return arrays[array][offset : offset + buffer.span * buffer.itemsize].view(_dtype(buffer))
 
 
-def _is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return all(
-        n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True)
-    )
+class _Checked(NamedTuple):
+    kernel: Kernel
+    build: Build
+    grid: Triple
+    block: Triple
+    shared_mem: int
+    places: list[tuple[int, int]]
+    numbers: bytes
+
+
+def _dtype(buffer: Buffer) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, buffer.dtype)
+    return dtype

@@ -11,6 +11,9 @@ import bridge
 from bridge.launch import DTYPE_NAME
 from cupy_kernels.reductions.builder import Builder
 from cupy_kernels.reductions.ir import POINTWISE, Output, Window, dense_strides
+from cupy_kernels.reductions.plan import Layout, plan_chain
+from cupy_kernels.runtime.device import EMULATED
+from cupy_kernels.runtime.nvrtc import compile_cubin
 from models.fusion.execute import Executor
 from tests.support import assert_compiles
 
@@ -49,6 +52,8 @@ def window(kernel, stride, padding, dilation=1, rank=2, **options):
     ("shape", "source", "result", "dtype"),
     [
         ((2, 20, 9, 15), "nhwc", "nchw", torch.float32),
+        ((2, 32, 27, 37), "nhwc", "nchw", torch.float32),
+        ((2, 16, 43, 46), "nhwc", "nchw", torch.float16),
         ((2, 3, 37, 41), "nchw", "nhwc", torch.float32),
         ((3, 40, 6, 12), "nhwc", "nchw", torch.bfloat16),
         ((2, 5, 7, 9), "nchw", "nchw", torch.float64),
@@ -287,6 +292,7 @@ def test_the_batch_size_never_changes_the_source(layout):
     assert kernels(2) == kernels(3) == kernels(64) == kernels(1001)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for this GPU")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_forward_and_backward_kernels_compile_for_gpus(device, dtype):
     x = random((2, 8, 21, 23), device, "nhwc", dtype).requires_grad_()
@@ -296,6 +302,16 @@ def test_forward_and_backward_kernels_compile_for_gpus(device, dtype):
         torch.autograd.backward(results, [torch.randn_like(y) for y in results])
     for kernel in {launch.kernel for launch in launches}:
         assert_compiles(kernel)
+
+
+def test_a_long_row_stays_resident_only_on_cards_with_clusters():
+    chain = executor(lambda b, x: b.softmax(x, 1), [random((4, 100_000), "meta")]).chain
+    ampere, hopper = (
+        plan_chain(chain, [Layout((100_000, 1))], EMULATED._replace(index=0, arch=arch)).steps
+        for arch in (80, 90)
+    )
+    assert (len(ampere), len(hopper)) == (3, 1)
+    assert "barrier.cluster" in compile_cubin(hopper[0].plan.kernel.program, 90).ptx
 
 
 def test_gradients_that_nobody_needs_are_skipped_and_linear_inputs_not_saved(device):

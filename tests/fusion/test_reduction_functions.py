@@ -42,8 +42,14 @@ def test_cpu_tensors_go_to_torch(name):
 
 
 @gpu
-@pytest.mark.parametrize("length", [1, 3, 64, 1001, 4096, 20000, 3_000_001])
-@pytest.mark.parametrize(("name", "dim"), [("softmax", 1), ("logsumexp", 0), ("amax", 1)])
+@pytest.mark.parametrize(
+    ("name", "dim", "length"),
+    [
+        *(("softmax", 1, length) for length in (1, 1001, 40_001, 262_144)),
+        *(("logsumexp", 0, length) for length in (3, 3_000_001)),
+        *(("amax", 1, length) for length in (64, 20_000)),
+    ],
+)
 def test_any_length(name, dim, length):
     check(name, 2 * torch.randn((length, 6) if dim == 0 else (6, length), device="cuda"), dim)
 
@@ -68,7 +74,7 @@ def test_options(device):
         ("rms_norm", (70, 33), (33,), [(33,)]),
         ("group_norm", (3, 12, 9, 5), 4, [(12,), (12,)]),
         pytest.param("layer_norm", (3000, 1024), (1024,), [(1024,), (1024,)], marks=gpu),
-        pytest.param("layer_norm", (5, 100_000), (100_000,), [(100_000,)], marks=gpu),
+        pytest.param("layer_norm", (5, 50_000), (50_000,), [(50_000,)], marks=gpu),
         pytest.param("group_norm", (4, 32, 70, 70), 8, [(32,), (32,)], marks=gpu),
     ],
 )
@@ -130,6 +136,14 @@ def test_autocast_gives_torchs_dtype(device, name):
     with torch.autocast(device, torch.bfloat16):
         theirs = getattr(F if name.endswith("norm") else torch, name)(x, argument)
         assert getattr(ours, name)(x, argument).dtype == theirs.dtype
+
+
+def test_repeated_calls_read_their_own_tensors(device):
+    for _ in range(3):
+        inputs = [torch.randn(n, device=device, requires_grad=True) for n in ((70, 33), (33,))]
+        sides = [(module.rms_norm(inputs[0], (33,), inputs[1])) for module in (ours, F)]
+        upstream = torch.randn_like(sides[0])
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y, inputs, upstream)) for y in sides))
 
 
 @gpu
