@@ -25,6 +25,12 @@ __device__ __forceinline__ Index offset(const Point& point, const Strides& strid
   return sum;
 }
 
+template <class T> __device__ __forceinline__ Real to_real(T x) { return Real(x); }
+// A conversion instruction runs at an eighth of the speed of this: 2^23 + x has x as its last bits.
+__device__ __forceinline__ Real to_real(unsigned char x) {
+  return __int_as_float(0x4b000000 | x) - 8388608.0f;
+}
+
 // `place` is a Tile, or one tap of a window over it.
 template <Axes AXES, Access ACCESS, class Place, class T>
 __device__ __forceinline__ auto read(const Place& place, const T* data, const Strides& strides) {
@@ -36,12 +42,10 @@ __device__ __forceinline__ auto read(const Place& place, const T* data, const St
 #pragma unroll
     for (int column = 0; column < Result::WIDTH; column += RUN) {
       const T* from = data + offset<AXES>(place.source(row, column), strides);
-      Real* to = &result.item[row][column];
-      if constexpr (ACCESS == PACKED) {
-        load<RUN>(from, to);
-      } else {
+      const auto pack = *reinterpret_cast<const Pack<T, ACCESS == PACKED ? RUN : 1>*>(from);
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) to[i] = Real(*from);
+      for (int i = 0; i < RUN; ++i) {
+        result.item[row][column + i] = to_real(pack.item[ACCESS == PACKED ? i : 0]);
       }
     }
   }

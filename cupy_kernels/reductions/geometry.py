@@ -89,7 +89,10 @@ class Geometry:
 
         Unasked, it aims for as many as possible, and then keeps few loads in flight.
         """
-        return max(1, (1024 if self._is_light() else 512) // self.tiling.threads)
+        threads = 1024 if self.tiling.columns * self.tiling.rows <= 16 else 768
+        if self.grouping.resident is not None and self.tiling.threads > 256:
+            threads = 1024
+        return max(1, (threads if self._is_light() else 512) // self.tiling.threads)
 
     def along(self, reduction: Value) -> int:
         """The group, x or y, along which a reduction runs."""
@@ -157,20 +160,23 @@ class Geometry:
         pack = min((_longest_pack(operand, inner) for operand in direct), default=1)
         pack = min(pack, 16 // max(itemsize, 2))
 
-        elements = 16 if self.real_size == 4 else 8
-        reads = len(grouping.large(grouping.reads.values()))
-        if itemsize == 2 and pack == 8 and reads == 1:
-            elements *= 2
-        if reads > 2:
-            elements //= 2
-        for value in grouping.trace.values:
-            if value.kind == "pool":
-                elements = min(elements, max(4, 32 // tap_count(value)))
-
         reads_along = [
             (bool(o.strides.keys() & set(inner)), bool(o.strides.keys() & set(outer)))
             for o in grouping.reads.values()
         ]
+        per_column = reads_along.count((True, False))
+        if per_column > 2 or grouping.swept == Y:
+            pack = min(pack, 4)  # Each column takes registers for its parameters and states.
+
+        elements = 16 if self.real_size == 4 else 8
+        if itemsize == 2 and pack >= 4:
+            elements *= 2
+        if len(grouping.large(grouping.reads.values())) > 2:
+            elements //= 2
+        for value in grouping.trace.values:
+            if value.kind == "pool":
+                elements = min(elements, max(4, 128 // itemsize // tap_count(value)))
+
         turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and self._is_turned(o)]
         split = max(map(self._split_sectors, grouping.writes.values()), default=0.0)
         return Work(
@@ -182,7 +188,7 @@ class Geometry:
             swept=grouping.swept,
             sweeps_alone=grouping.swept is not None and not grouping.partials,
             state_words=sum(map(_state_size, grouping.reductions)),
-            per_column=reads_along.count((True, False)),
+            per_column=per_column,
             per_row=reads_along.count((False, True)),
             turned_itemsize=min(turned, default=0),
             split_sectors=split,
@@ -191,7 +197,9 @@ class Geometry:
         )
 
     def _is_light(self) -> bool:
-        return self.real_size == 4 and len(self.grouping.large(self.grouping.reads.values())) < 2
+        reads = self.grouping.reads.values()
+        is_gradient = any(v.node.op in ("grad", "unpool") for v in self.grouping.trace.values)
+        return self.real_size == 4 and len(self.grouping.large(reads)) < 2 and not is_gradient
 
     def _split_sectors(self, operand: Operand) -> float:
         """The share of a turned operand's rows that do not start on a sector."""
@@ -302,7 +310,9 @@ def _longest_pack(operand: Operand, axes: Sequence[Axis]) -> int:
     ]
     run = _leading(axes, contiguous)
     others = [stride for axis, stride in operand.strides.items() if axis not in run]
-    aligned = operand.buffer.alignment // operand.buffer.itemsize
+    # A longer pack than 16 bytes moves in several accesses, and needs no more alignment.
+    alignment = operand.buffer.alignment
+    aligned = 8 if alignment == 16 else alignment // operand.buffer.itemsize
     if operand.is_partial:
         # The words of a state lie one node apart, and the node's size may vary with the batch.
         assert operand.buffer.strides is not None

@@ -130,6 +130,7 @@ template <class Reducer, Along ALONG> struct Reduction {
       }
     }
     __syncthreads();
+#pragma unroll 1
     for (int column = threadIdx.x; column < TILE_X; column += THREADS) {
       Reducer merged = of_band[column];
       for (int band = 1; band < THREADS / BAND; ++band) {
