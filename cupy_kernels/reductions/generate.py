@@ -14,11 +14,12 @@ import numpy as np
 
 from ..runtime.dtypes import C_TYPE
 from .axes import flattened, volume
-from .geometry import Geometry, tap_count
+from .geometry import Geometry
 from .grouping import Operand
 from .ir import REDUCERS, Node, Window
 from .memory import Buffer, Target
 from .trace import Value
+from .work import tap_count
 
 BEFORE, WITHIN, AFTER = range(3)  # The sweep.
 

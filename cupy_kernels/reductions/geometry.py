@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ..runtime.device import Device
 from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
-from .ir import REDUCERS, Window
 from .memory import Target
-from .tiling import SECTOR, WARP, Work, choose_tiling
+from .tiling import WARP, choose_tiling
 from .trace import Value
+from .work import is_turned, leading, longest_pack, state_size, work_of
 
 # Sweeping blocks run long, so their number is kept just under a whole number of waves.
 BLOCKS_IN_A_WAVE, MOST_WAVES = 4, 8
@@ -28,10 +28,11 @@ class Geometry:
     def __init__(self, grouping: Grouping, device: Device) -> None:
         self.grouping = grouping
         self.real_size = grouping.policy.real_size
-        self.groups = (grouping.inner, grouping.outer)
+        self.groups = grouping.groups
         self.extents = (volume(grouping.inner), volume(grouping.outer))
         self.cluster = self._cluster_size()
-        self.tiling = choose_tiling(self._work())
+        self._work = work_of(grouping, self.cluster)
+        self.tiling = choose_tiling(self._work)
         self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.own, strict=True)]
         if self.cluster > 1:
             self.tiles[X] = self.cluster
@@ -65,7 +66,7 @@ class Geometry:
 
     @property
     def shared_bytes(self) -> int:
-        """The most that any one step of access.cuh or reduce.cuh needs."""
+        """The most that any one step of transpose.cuh or reduce.cuh needs."""
         tiling, (width, height) = self.tiling, self.tiling.tile
         words = 0
         if any(self.turn_run(operand) for operand in self.operands):
@@ -75,7 +76,7 @@ class Geometry:
                 states = height * (tiling.threads_x // WARP)
             else:
                 states = width * min(tiling.threads_y, tiling.threads // WARP)
-            words = max(words, states * _state_size(reduction))
+            words = max(words, states * state_size(reduction))
         return words * self.real_size
 
     @property
@@ -92,7 +93,7 @@ class Geometry:
         threads = 1024 if self.tiling.columns * self.tiling.rows <= 16 else 768
         if self.grouping.resident is not None and self.tiling.threads > 256:
             threads = 1024
-        return max(1, (threads if self._is_light() else 512) // self.tiling.threads)
+        return max(1, (threads if self._work.is_light else 512) // self.tiling.threads)
 
     def along(self, reduction: Value) -> int:
         """The group, x or y, along which a reduction runs."""
@@ -122,27 +123,18 @@ class Geometry:
     def access(self, operand: Operand) -> str:
         """How a pack of the operand lies in memory: an `Access` of access.cuh."""
         pack, inner = self.tiling.pack, self.grouping.inner
-        if pack > 1 and _longest_pack(operand, inner) >= pack:
+        if pack > 1 and longest_pack(operand, inner) >= pack:
             return "PACKED"
-        constant = _leading(inner, [axis for axis in inner if axis not in operand.strides])
+        constant = leading(inner, [axis for axis in inner if axis not in operand.strides])
         return "REPEATED" if pack > 1 and fixed_volume(constant) % pack == 0 else "SCATTERED"
 
     def turn_run(self, operand: Operand) -> int:
         """The run along y in which an operand passes through shared memory, or 0 if it does not."""
-        if not self._is_turned(operand):
+        if not is_turned(self.grouping, operand):
             return 0
         assert operand.buffer is not None
-        run = min(_longest_pack(operand, self.grouping.outer), max(1, 4 // operand.buffer.itemsize))
+        run = min(longest_pack(operand, self.grouping.outer), max(1, 4 // operand.buffer.itemsize))
         return math.gcd(run, self.tiling.tile[Y])
-
-    def _is_turned(self, operand: Operand) -> bool:
-        inner, outer = self.groups
-        return (
-            bool(inner and outer and operand.buffer and self.grouping.turn_order)
-            and operand.order[:1] == outer[:1]
-            and inner[0] in operand.strides
-            and not (operand.steps or operand.is_partial)
-        )
 
     def _cluster_size(self) -> int:
         """How many blocks share a resident line along x."""
@@ -151,84 +143,6 @@ class Geometry:
             return 1
         wanted = 2 ** math.ceil(math.log2(registers / CLUSTER_SHARE))
         return min(wanted, self.grouping.policy.largest_cluster)
-
-    def _work(self) -> Work:
-        grouping, (inner, outer) = self.grouping, self.groups
-        large = [o for o in grouping.large(grouping.operands) if o.buffer]
-        direct = [o for o in large if not self._is_turned(o) and o.strides.keys() & set(inner)]
-        itemsize = max((o.buffer.itemsize for o in direct if o.buffer), default=self.real_size)
-        pack = min((_longest_pack(operand, inner) for operand in direct), default=1)
-        pack = min(pack, 16 // max(itemsize, 2))
-
-        reads_along = [
-            (bool(o.strides.keys() & set(inner)), bool(o.strides.keys() & set(outer)))
-            for o in grouping.reads.values()
-        ]
-        per_column = reads_along.count((True, False))
-        if per_column > 2 or grouping.swept == Y:
-            pack = min(pack, 4)  # Each column takes registers for its parameters and states.
-
-        elements = 16 if self.real_size == 4 else 8
-        if itemsize == 2 and pack >= 4:
-            elements *= 2
-        if len(grouping.large(grouping.reads.values())) > 2:
-            elements //= 2
-        for value in grouping.trace.values:
-            if value.kind == "pool":
-                elements = min(elements, max(4, 128 // itemsize // tap_count(value)))
-
-        turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and self._is_turned(o)]
-        split = max(map(self._split_sectors, grouping.writes.values()), default=0.0)
-        return Work(
-            extents=(self._typical_extent(X), self._typical_extent(Y)),
-            pack=pack,
-            itemsize=itemsize,
-            elements=elements,
-            resident=grouping.resident,
-            swept=grouping.swept,
-            sweeps_alone=grouping.swept is not None and not grouping.partials,
-            state_words=sum(map(_state_size, grouping.reductions)),
-            per_column=per_column,
-            per_row=reads_along.count((False, True)),
-            turned_itemsize=min(turned, default=0),
-            split_sectors=split,
-            may_overlap=split > 0 and self._may_overlap(),
-            is_light=self._is_light(),
-        )
-
-    def _is_light(self) -> bool:
-        reads = self.grouping.reads.values()
-        is_gradient = any(v.node.op in ("grad", "unpool") for v in self.grouping.trace.values)
-        return self.real_size == 4 and len(self.grouping.large(reads)) < 2 and not is_gradient
-
-    def _split_sectors(self, operand: Operand) -> float:
-        """The share of a turned operand's rows that do not start on a sector."""
-        if not self._is_turned(operand) or operand.buffer is None:
-            return 0.0
-        strides = [step for axis, step in operand.strides.items() if axis not in self.groups[Y]]
-        return 1 - math.gcd(SECTOR, math.gcd(*strides) * operand.buffer.itemsize) / SECTOR
-
-    def _may_overlap(self) -> bool:
-        """Nothing may be reduced along y, and each turned output must be whole and linear in y."""
-        grouping, outer = self.grouping, self.groups[Y]
-        return (
-            grouping.swept is None
-            and grouping.resident != Y
-            and not any(axis.pinned for axis in outer)
-            and all(
-                len(operand.strides) == len(grouping.order)
-                and all(operand.strides[a] == volume(outer[:i]) for i, a in enumerate(outer))
-                for operand in filter(self._is_turned, grouping.writes.values())
-            )
-        )
-
-    def _typical_extent(self, group: int) -> int | None:
-        axes = self.groups[group]
-        if self.grouping.trace.merges and group == self.grouping.swept:
-            return typical_volume(axes)
-        if any(axis.batched for axis in axes):
-            return None
-        return math.ceil(volume(axes) / (self.cluster if group == X else 1))
 
     def _share_sweep(self, group: int, device: Device) -> None:
         steps, self.tiles[group] = self.tiles[group], 1
@@ -248,7 +162,7 @@ class Geometry:
         if buffer.strides is None:
             numel = target.node.numel
             natural = self.grouping.natural_strides(target)
-            buffer.strides = (_state_size(reduction) * numel, numel, *natural)
+            buffer.strides = (state_size(reduction) * numel, numel, *natural)
         strides = strides_along(reduction.placement, buffer.strides[2:])
         parts = 1
         for axis in (*self.grouping.inner, *self.grouping.outer, *self.grouping.block, self.shares):
@@ -279,45 +193,3 @@ class Geometry:
             operand.strides.get(slow, 0) == operand.strides.get(fast, 0) * fast.size
             for operand in self.writes.values()
         )
-
-
-def tap_count(pool: Value) -> int:
-    """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
-    window: Window = pool.node.detail
-    if pool.node.op != "unpool":
-        return math.prod(window.kernel)
-    return math.prod(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
-
-
-def _state_size(reduction: Value) -> int:
-    return REDUCERS[reduction.node.detail.reducer].state_size
-
-
-def _leading(axes: Sequence[Axis], allowed: Sequence[Axis]) -> list[Axis]:
-    """The axes up to the first that is not allowed."""
-    count = next((i for i, axis in enumerate(axes) if axis not in allowed), len(axes))
-    return list(axes[:count])
-
-
-def _longest_pack(operand: Operand, axes: Sequence[Axis]) -> int:
-    """The most elements along `axes` that always lie side by side and aligned."""
-    if operand.buffer is None:
-        return 1
-    contiguous = [
-        axis
-        for i, axis in enumerate(axes)
-        if operand.strides.get(axis) == volume(axes[:i]) and axis not in operand.steps
-    ]
-    run = _leading(axes, contiguous)
-    others = [stride for axis, stride in operand.strides.items() if axis not in run]
-    # A longer pack than 16 bytes moves in several accesses, and needs no more alignment.
-    alignment = operand.buffer.alignment
-    aligned = 8 if alignment == 16 else alignment // operand.buffer.itemsize
-    if operand.is_partial:
-        # The words of a state lie one node apart, and the node's size may vary with the batch.
-        assert operand.buffer.strides is not None
-        kept = [
-            axis for axis, stride in operand.strides.items() if stride < operand.buffer.strides[1]
-        ]
-        others.append(fixed_volume(kept))
-    return math.gcd(fixed_volume(run), aligned, *others)

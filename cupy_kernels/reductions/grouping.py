@@ -85,6 +85,12 @@ class Grouping:
         self.policy = policy
         self._group()
         self.block = [axis for axis in self.order if axis not in (*self.inner, *self.outer)]
+        if self._scatters_a_result() and not (self.partials or trace.merges):
+            raise MustStore(self.reductions[0].node)
+
+    @property
+    def groups(self) -> tuple[list[Axis], list[Axis]]:
+        return self.inner, self.outer
 
     @property
     def operands(self) -> list[Operand]:
@@ -212,6 +218,21 @@ class Grouping:
             self.outer = self._take_outer([axis for axis in self.order if axis not in common])
         else:
             raise MustStore(self.partials[-1].node)
+
+    def _scatters_a_result(self) -> bool:
+        """Whether a sizeable reduced output would be written one element to a sector.
+
+        It is then faster to store it as it comes, and to transpose it in another kernel.
+        """
+        heaviest = max((operand.weight for operand in self.operands), default=0)
+        return bool(self.reductions) and any(
+            target.buffer.role == "out"
+            and operand.weight * 48 > heaviest > 2**22
+            and self.order[0] in operand.order[1:]
+            and operand.order[0] in self.block
+            and not self.reductions[0].reduced & operand.strides.keys()
+            for target, operand in self.writes.items()
+        )
 
     def _common_axes(self) -> frozenset[Axis]:
         return frozenset.intersection(*(partial.reduced for partial in self.partials))

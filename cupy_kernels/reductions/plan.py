@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.device import CPU, Device
+from ..runtime.device import Device
 from ..runtime.kernel import Kernel, Plan
 from ..runtime.source import Source
 from .generate import generate
@@ -91,7 +91,7 @@ def plan_chain(
 def compile_plan(plan: ChainPlan, device: Device) -> None:
     """Compiles the kernels side by side, so that a first call waits only for the slowest."""
     kernels = {step.plan.kernel for step in plan.steps}
-    if len(kernels) > 1 and device.index != CPU:
+    if len(kernels) > 1:
         with ThreadPoolExecutor(min(len(kernels), 8)) as pool:
             list(pool.map(lambda kernel: kernel.raw(device.index), kernels))
 

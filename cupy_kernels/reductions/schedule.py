@@ -103,7 +103,7 @@ class Schedule:
                 node = need.node
                 if node.op == "reshape":
                     self._store_reshaped(node)
-                elif node is not target.node:
+                elif node is not target.node or target.buffer.role in ("in", "out"):
                     self._store(node, or_split=True)
                 else:
                     assert not target.partial, f"no kernel can begin {node}"

@@ -8,7 +8,7 @@ namespace ck {
 // One pooled axis. All but the sizes are constants of the source, and fold away.
 struct Slide {
   int axis, kernel, stride, padding, dilation;
-  bool ragged;  // Whether a window can reach outside the input, or an input lie in no window.
+  bool ragged;  // Whether a window can reach outside the input.
   Index input_size, output_size;
 
   __device__ __forceinline__ Index start(Index output) const { return output * stride - padding; }
@@ -83,7 +83,10 @@ template <int DIMS> struct Cover {
       const Slide& s = window.slide[dim];
       const int covers = ceil_div(s.span(), s.stride);
       Index& at = result.point.at[s.axis];
-      const Index output = (at + s.padding) / s.stride - rest % covers;
+      // An unsigned division by a constant is shorter.
+      const Index last = sizeof(Index) == 4 ? Index(unsigned(at + s.padding) / s.stride)
+                                            : (at + s.padding) / s.stride;
+      const Index output = last - rest % covers;
       const int distance = int(at - s.start(output));
       rest /= covers;
       result.inside = result.inside && output >= 0 && output < s.output_size &&

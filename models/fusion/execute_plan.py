@@ -100,11 +100,13 @@ class Launcher:
 
     def _launch(self, arrays: list[Tensor]) -> None:
         """Through the bridge, which checks every argument."""
-        if not self._checked:
+        is_cuda = self.device.type == "cuda"
+        # Other threads must keep away from the driver while a graph is captured.
+        if is_cuda and not (self._checked or torch.cuda.is_current_stream_capturing()):
             compile_plan(self.plan, self._card)
         for plan, slots, numbers, _ in self.plan.steps:
             run(plan, *(self._flat(arrays, slot) for slot in slots), numbers)
-        if self.device.type == "cuda":
+        if is_cuda:
             self._checked = [
                 _Checked(
                     plan.kernel,

@@ -258,6 +258,12 @@ def test_a_pool_between_norms_is_computed_once(device):
     assert sum("max_pool" in line for line in executor(build, [x]).describe(x)) == 1
 
 
+def test_a_large_reduced_output_in_another_layout_is_transposed_apart(device):
+    x = random((2, 32, 4, 9, 10), device, "nhwc")
+    kernels = check(lambda b, x: b.reduce("sum", x, 2), lambda x: x.sum(2, keepdim=True), x)
+    assert kernels == ["resident", "map"]
+
+
 def test_a_reshape_that_no_axes_fit_goes_through_memory(device):
     def build(b, x):
         return b.softmax(b.reshape(b.permute(b.pointwise("exp", x), (1, 0)), (6, 4)), 1)
