@@ -59,6 +59,7 @@ class Lazy:
         number: the value of every element, if that is known.
         writes: the operands that computing it changes, such as running statistics.
         forced: it is computed even if unused, since it writes or draws random numbers.
+        copies: it only moves its operands' elements, so it may as well do so in a narrower dtype.
         label, reason: for `explain`: what it is, and why it stays in torch.
     """
 
@@ -73,6 +74,7 @@ class Lazy:
     number: float | None = None
     writes: tuple["Lazy", ...] = ()
     forced: bool = False
+    copies: bool = False
     label: str = ""
     reason: str = ""
     serial: int = field(default_factory=itertools.count().__next__)

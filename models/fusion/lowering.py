@@ -259,7 +259,9 @@ def _as_written(result: Lazy, target: Lazy) -> Lazy:
         return result
     if result.shape != floating(target).shape:
         raise ValueError(f"a result of shape {result.shape} does not fit in {target.shape}")
-    return dataclasses.replace(result, dtype=target.dtype, strides=dense_like(target))
+    if target.strides != dense_like(target):
+        raise UnsupportedError("it writes in place to a view with gaps")
+    return dataclasses.replace(result, dtype=target.dtype, strides=target.strides)
 
 
 def _publish(placement: Placement, live: dict[int, Any]) -> list[Step]:

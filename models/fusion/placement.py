@@ -5,17 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from cupy_kernels.reductions.ir import Node, Output, Shape
 
 from .execute import Executor
+from .forms import IN_TORCH, Form, Forms, any_layout
 from .layout import channels_last, dense_like, same_layout
 from .lazy import ChainBuilder, Lazy, Role, dtype_name
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
-_IN_TORCH = (Role.CONV, Role.MOVABLE, Role.TORCH)
 
 
 class Step(NamedTuple):
@@ -30,13 +28,6 @@ class Step(NamedTuple):
     label: str = ""
     reason: str = ""
     frees: tuple[int, ...] = ()
-
-
-class Form(NamedTuple):
-    """How a value is, or should be, stored. Strides of None accept any layout."""
-
-    dtype: torch.dtype
-    strides: Shape | None
 
 
 def _ancestors(roots: Iterable[Lazy], stop: Callable[[Lazy], bool]) -> list[Lazy]:
@@ -74,25 +65,17 @@ class Placement:
             self._stored[value][Form(value.dtype, value.strides)] = register
         self._counters = list(counters)
         values = _ancestors([*results, *forced], stop=lambda _: False)
-        self._users: dict[Lazy, list[Lazy]] = defaultdict(list)
-        self._feeds_conv: set[Lazy] = set()
-        for value in reversed(values):
-            for operand in value.operands:
-                self._users[operand].append(value)
-            if value.role is Role.CONV:
-                self._feeds_conv.add(value.operands[0])
-            elif value in self._feeds_conv and value.role is not Role.TORCH:
-                self._feeds_conv.update(value.operands)
         self._exact = dict.fromkeys(map(_owner, results))
+        self._forms = Forms(values, self._exact)
         self._unfinished = dict.fromkeys(value for value in forced if value.build)
 
         for value in values:
-            if value.role in _IN_TORCH:
+            if value.role in IN_TORCH:
                 self._call(value)
         self._finish()
         self.registers = {value: self._as_in_eager(value) for value in results}
         for counter in self._counters:
-            reads = (self._fetch(counter, Form(counter.dtype, None)),)
+            reads = (self._fetch(counter, any_layout(counter)),)
             self._emit(lambda count: count.add_(1), reads, "add_", "it counts batches")
 
     def _emit(self, function: Any, reads: Sequence[int], label: str, reason: str) -> int:
@@ -100,28 +83,10 @@ class Placement:
         self.steps.append(Step(function, tuple(reads), register, label, reason))
         return register
 
-    def _runs_in_channels_last(self, value: Lazy) -> bool:
-        return value.role is Role.CONV or (value.role is Role.MOVABLE and value in self._feeds_conv)
-
-    def _wanted(self, user: Lazy, operand: Lazy) -> Form:
-        """The form in which `user` reads `operand`."""
-        if user.role is Role.CONV:
-            is_input = operand is user.operands[0]
-            return Form(user.dtype, channels_last(operand.shape)) if is_input else _any(operand)
-        if self._runs_in_channels_last(user):
-            return Form(operand.dtype, channels_last(operand.shape))
-        if user.role not in _IN_TORCH:
-            return _any(operand)
-        is_given = operand.role is Role.GIVEN
-        return Form(operand.dtype, operand.strides if is_given else dense_like(operand))
-
     def _call(self, value: Lazy) -> None:
-        reads = [self._fetch(operand, self._wanted(value, operand)) for operand in value.operands]
-        strides = (
-            channels_last(value.shape) if self._runs_in_channels_last(value) else value.strides
-        )
+        reads = [self._fetch(x, self._forms.read(value, x)) for x in value.operands]
         register = self._emit(value.call, reads, value.label, value.reason)
-        self._stored[value][Form(value.dtype, strides)] = register
+        self._stored[value][self._forms.written(value)] = register
 
     def _finish(self) -> None:
         """Compute the results. Those that share work share a chain, and so a pass over it."""
@@ -137,7 +102,7 @@ class Placement:
             self._chain([(value, Form(value.dtype, value.strides)) for value in members])
         while self._unfinished:
             value = next(reversed(self._unfinished))
-            self._chain([(value, _any(value))])
+            self._chain([(value, any_layout(value))])
 
     def _as_in_eager(self, value: Lazy) -> int:
         """A view is taken again of its stored owner, so that it aliases as it does in eager."""
@@ -158,29 +123,33 @@ class Placement:
         return None
 
     def _is_pending(self, value: Lazy) -> bool:
-        return value.build is not None and self._find(value, _any(value)) is None
+        return value.build is not None and self._find(value, any_layout(value)) is None
 
     def _is_source(self, value: Lazy) -> bool:
         return not self._is_pending(value)
 
     def _fetch(self, value: Lazy, wanted: Form) -> int:
         """The register of `value` in this form, after the steps that make it."""
-        if value.role is Role.VIEW and self._find(value, _any(value)) is None:
-            owner = _owner(value)
-            has_eager_owner = self._find(owner, Form(owner.dtype, owner.strides)) is not None
-            is_eager = wanted.strides is None or wanted == (value.dtype, value.strides)
-            if is_eager and has_eager_owner:
-                self._stored[value][Form(value.dtype, value.strides)] = self._as_in_eager(value)
-            elif value.build is None:
-                reads = [self._fetch(value.operands[0], _any(value.operands[0]))]
-                self._stored[value][_any(value)] = self._emit(
-                    value.call, reads, value.label, "a view"
-                )
+        if value.role is Role.VIEW and self._find(value, wanted) is None:
+            self._take_view(value, wanted)
         if self._find(value, wanted) is None:
             self._chain([(value, wanted)])
         register = self._find(value, wanted)
         assert register is not None
         return register
+
+    def _take_view(self, view: Lazy, wanted: Form) -> None:
+        """Let torch take the view, if that costs nothing or if no chain could give it."""
+        owner, eager = _owner(view), Form(view.dtype, view.strides)
+        is_free = self._find(owner, Form(owner.dtype, owner.strides)) is not None
+        has_gaps = view.strides != dense_like(view)
+        if (wanted == eager and (is_free or has_gaps)) or (wanted.strides is None and is_free):
+            self._stored[view][eager] = self._as_in_eager(view)
+        elif view.build is None and self._find(view, any_layout(view)) is None:
+            reads = [self._fetch(view.operands[0], any_layout(view.operands[0]))]
+            self._stored[view][any_layout(view)] = self._emit(
+                view.call, reads, view.label, "a view"
+            )
 
     def _is_cheap(self, value: Lazy) -> bool:
         """Whether computing `value` again costs no more than reading it back."""
@@ -199,9 +168,9 @@ class Placement:
         while missing := [
             value
             for value in _ancestors(roots, self._is_source)
-            if self._is_source(value) and self._find(value, _any(value)) is None
+            if self._is_source(value) and self._find(value, any_layout(value)) is None
         ]:
-            self._fetch(missing[0], _any(missing[0]))
+            self._fetch(missing[0], any_layout(missing[0]))
         targets = [(value, form) for value, form in targets if self._find(value, form) is None]
         if not targets:
             return
@@ -215,7 +184,7 @@ class Placement:
         counters = self._take_counters(work)
         for value in (*sources, *counters):
             nodes[value] = builder.input(value.shape, dtype_name(value.dtype))
-        reads = tuple(self._fetch(value, _any(value)) for value in (*sources, *counters))
+        reads = tuple(self._fetch(value, any_layout(value)) for value in (*sources, *counters))
         for value in work:
             assert value.build is not None
             assert not value.forced or value in self._unfinished, "an effect would happen twice"
@@ -246,7 +215,8 @@ class Placement:
         inside = set(work)
         wanted = []
         for value in work:
-            forms = [self._wanted(user, value) for user in self._users[value] if user not in inside]
+            outside = [user for user in self._forms.users[value] if user not in inside]
+            forms = [self._forms.read(user, value) for user in outside]
             if value in self._exact:
                 forms.append(Form(value.dtype, value.strides))
             if forms and not self._is_cheap(value):
@@ -260,10 +230,6 @@ class Placement:
         if largest.ndim == value.ndim >= 3 and strides in (None, channels_last(largest.shape)):
             return channels_last(value.shape)
         return dense_like(value)
-
-
-def _any(value: Lazy) -> Form:
-    return Form(value.dtype, None)
 
 
 def _owner(value: Lazy) -> Lazy:

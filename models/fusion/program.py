@@ -62,6 +62,11 @@ class Program:
         self._plans: dict[int, dict[tuple[int, ...], dict[Hashable, Segment]]] = {}
         self._planning = threading.RLock()
 
+    @property
+    def text(self) -> str:
+        """The graph, one node on each line."""
+        return "\n".join(str(node.format_node()) for node in self.nodes)
+
     def run(self, values: Sequence[Any], observe: Observer | None = None) -> Sequence[Any]:
         """The graph's outputs. `values` are its inputs, followed by `attributes`."""
         registers = dict(enumerate(values))

@@ -33,6 +33,7 @@ class Trace:
     Attributes:
         call: the arguments' nesting and constants, the grad mode and autocast.
         watch: the module's Python state; None if any state will do.
+        hooked: the names of the submodules that have hooks.
         program: None if the module runs child by child, for `reason`.
         result: how the program's outputs nest; None for a lone value.
         shapes: the signatures of all tensors, if the forward branched on a shape.
@@ -40,6 +41,7 @@ class Trace:
 
     call: Hashable
     watch: Watch | None
+    hooked: list[str]
     program: Program | None = None
     result: pytree.TreeSpec | None = None
     shapes: list[Hashable] | None = None
@@ -114,14 +116,21 @@ class Runner:
             result = pytree.tree_unflatten(leaves, trace.result) if trace.result else leaves[0]
         ran_python = program is None or program.calls_modules
         if ran_python and trace.watch and not trace.watch.unchanged():
-            self._stop_tracing(trace)
+            self._stop_tracing(trace, self._trace(trace.call, args, kwargs, tensors))
         return result
 
-    def _stop_tracing(self, trace: Trace) -> None:
-        """A call changed what the forward can read, so no trace would serve twice."""
-        if not any(isinstance(p, nn.UninitializedParameter) for p in self.module.parameters()):
-            trace.reason = trace.reason or "a hook changes Python state that its forward can read"
-            trace.watch = trace.program = None
+    def _stop_tracing(self, trace: Trace, now: Trace) -> None:
+        """The call itself changed what the forward can read, so no trace would serve twice."""
+        if trace.hooked != now.hooked:  # Unless it was a hook for one call, as a lazy layer's is.
+            return
+        was_stale = trace.program and not (now.program and now.program.text == trace.program.text)
+        trace.reason = trace.reason or "a hook changes Python state that the forward can reach"
+        trace.watch = trace.program = None
+        if was_stale:
+            raise RuntimeError(
+                f"a hook changed an attribute that {type(self.module).__name__}.forward reads, "
+                "after fuse() had read it. Later calls are fused child by child, and are right."
+            )
 
     def _in_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.strict:
@@ -167,12 +176,13 @@ class Runner:
 
     def _trace(self, call: Hashable, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Trace:
         watch = Watch(self.module)
+        hooked = [name for name, module in self.module.named_modules() if has_hooks(module)]
         leaves, nesting = flatten((args, kwargs))
         try:
             self._check_traceable(leaves)
             graph, result, specialized = capture(self.module, leaves, nesting, watch)
         except UntraceableError as error:
-            return Trace(call, watch, reason=str(error))
+            return Trace(call, watch, hooked, reason=str(error))
         program = Program(
             graph,
             strict=self.strict,
@@ -181,7 +191,7 @@ class Runner:
             call_module=self._root.by_children,
         )
         shapes = _shapes(tensors, program) if specialized else None
-        return Trace(call, watch, program, None if result.is_leaf() else result, shapes)
+        return Trace(call, watch, hooked, program, None if result.is_leaf() else result, shapes)
 
     def _check_traceable(self, leaves: Sequence[Any]) -> None:
         if has_hooks(self.module):

@@ -180,6 +180,16 @@ def test_a_forward_that_reads_what_a_hook_stored():
         assert_same(fused(x), module(x))
 
 
+def test_a_hook_that_changes_a_number_mid_call_is_never_silently_missed(x):
+    module = net(lambda m, x: m.conv(x) * m.gain, conv=conv(), gain=1.0)
+    module.conv.register_forward_hook(lambda m, args, y: setattr(module, "gain", float(len(y))))
+    fused = models.fuse(module)
+    with pytest.raises(RuntimeError, match="a hook changed an attribute"):
+        fused(x)
+    for given in (x[:1], x):
+        assert_same(fused(given), module(given))
+
+
 @pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
 def test_reparametrized_convs(wrap, x):
     module = nn.Sequential(wrap(conv()), nn.ReLU()).to(PLACE)
@@ -188,12 +198,15 @@ def test_reparametrized_convs(wrap, x):
         assert_same(fused(x), module(x))
 
 
-def test_a_lazy_module_fuses_once_it_has_its_weights(x):
-    module = nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU()).to(PLACE)
+def test_a_lazy_module_fuses_once_it_has_its_weights(device):
+    x = randn(2, 3, 6, 6, device=device)
+    module = nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU()).to(device)
     fused = models.fuse(module)
     for _ in range(2):
         assert_same(fused(x), module(x))
-    assert steps(fused, x)[0][-1].startswith("bias > relu")
+    with bridge.trace() as launches:
+        fused(x)
+    assert len(launches) == 2
 
 
 def saved(module):

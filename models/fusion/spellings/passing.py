@@ -35,6 +35,7 @@ _NO_KERNEL = "it has no kernel"
 
 @spells(
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"),
+    *("alpha_dropout", "feature_alpha_dropout"),
     kind=Kind.DROPOUT,
     takes_call=True,
 )
@@ -79,15 +80,27 @@ def cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     strides = channels_last(shape) if is_last else dense_strides(shape)
     role = Role.MOVABLE if first.ndim in (4, 5) else Role.TORCH
     result = Lazy(shape, dtype, first.device, strides, role, tuple(tensors), reason=_NO_KERNEL)
-    result.call = lambda *parts: torch.cat(parts, dim)
+    result.call, result.copies = lambda *parts: torch.cat(parts, dim), True
     return result
 
 
-def _resized(prototype: Prototype, call: Call, x: Lazy, shape: Shape) -> Lazy:
+def _without_autocast(call: Call) -> Call:
+    """The operand arrives in the dtype that the result should have."""
+
+    def run(x: Tensor) -> Tensor:
+        with torch._C._DisableAutocast():
+            return call(x)
+
+    return run
+
+
+def _resized(prototype: Prototype, call: Call, x: Lazy, shape: Shape, copies: bool) -> Lazy:
     """It may run in channels_last if torch keeps that layout for it."""
     eager = eager_result(prototype, floating(x))
     result = Lazy(shape, eager.dtype, x.device, eager.strides(shape), Role.TORCH, (x,), call=call)
-    result.reason = _NO_KERNEL
+    result.reason, result.copies = _NO_KERNEL, copies
+    if copies:
+        result.call = _without_autocast(call)
     if x.ndim in (4, 5):
         moved = eager_result(prototype, dataclasses.replace(x, strides=channels_last(x.shape)))
         if same_layout(shape, moved.strides(shape), channels_last(shape)):
@@ -123,6 +136,7 @@ def interpolate(
         lambda x: F.interpolate(x, *settings),
         input,
         (*input.shape[:2], *sizes),
+        copies=mode.startswith("nearest"),
     )
 
 
@@ -140,4 +154,6 @@ def pad(input: Lazy, pad: Sequence[int], mode: str = "constant", value: Any = No
     for index, amount in enumerate(amounts):
         sizes[-1 - index // 2] += amount
     prototype = _pad_prototype(mode, tuple(min(amount, 1) for amount in amounts))
-    return _resized(prototype, lambda x: F.pad(x, amounts, mode, value), input, tuple(sizes))
+    return _resized(
+        prototype, lambda x: F.pad(x, amounts, mode, value), input, tuple(sizes), copies=True
+    )

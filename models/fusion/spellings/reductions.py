@@ -17,6 +17,18 @@ from .pointwise import pointwise
 from .views import cast
 
 Reduce = Callable[[Builder, Node, Shape], Node]
+# Any other reducer is taken to give the layout and the dtype that a sum does.
+_OWN_PROTOTYPES = {
+    "mean",
+    "amax",
+    "amin",
+    "max",
+    "min",
+    "var",
+    "logsumexp",
+    "softmax",
+    "log_softmax",
+}
 
 
 class Extremum(NamedTuple):
@@ -28,12 +40,12 @@ class Extremum(NamedTuple):
 
 @functools.cache
 def _prototype(name: str, dims: Shape, keepdim: bool) -> Prototype:
-    function = getattr(torch, name, torch.amax)
+    function = getattr(torch, name if name in _OWN_PROTOTYPES else "sum")
     if name in ("max", "min"):
         return lambda x: function(x, dims[0], keepdim)[0] if len(dims) == 1 else function(x)
     if name in ("softmax", "log_softmax"):
         return lambda x: function(x, dims[0] if dims else 0)
-    options = {"correction": 0} if name in ("var", "std") else {}
+    options = {"correction": 0} if name == "var" else {}
     return lambda x: function(x, dim=dims, keepdim=keepdim, **options)
 
 
