@@ -153,11 +153,11 @@ def test_templates(session):
 
 
 def test_printf_reaches_the_cell_and_costs_other_launches_nothing(session):
-    session.run("%%cuda -DVALUE=1\n" + FILL)
+    watching = session.run("len(bridge.modes.observers)").value  # For other tests' kernels.
     session.run('%%cuda\n__global__ void speak(int n) { printf("%d of %d\\n", threadIdx.x, n); }')
     assert sorted(session.run("speak(1, 2, (9,))").text.splitlines()) == ["0 of 9", "1 of 9"]
     session.run("del speak; import gc; gc.collect()")
-    assert session.run("len(bridge.modes.observers)").value == 0
+    assert session.run("len(bridge.modes.observers)").value <= watching
 
 
 def test_an_overrun_in_the_emulator_names_its_line(session):

@@ -137,7 +137,8 @@ def test_gradients_start_as_zeros_unless_that_is_turned_off(device):
 
 
 def test_compile_follows_a_new_definition(device):
-    backend = "inductor" if device == "cuda" else "aot_eager"
+    # Inductor's disk cache is what could go stale. It is slow, so the short GPU run leaves it out.
+    backend = "aot_eager" if device == "cuda" else "inductor"
     names = {}
     exec("def model(x): return activation(x + 1, 2.0) * 3", names)
     compiled = torch.compile(names["model"], fullgraph=True, dynamic=True, backend=backend)
