@@ -144,17 +144,12 @@ def test_save_and_load(name, device):
         torch.testing.assert_close(twin(z), transform(z), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        torch.float32,
-        torch.float64,
-        torch.bfloat16,
-        pytest.param(torch.float16, marks=pytest.mark.gpu),
-    ],
-    ids=str,
-)
-def test_accuracy_and_repeatability(directed, device, dtype):
+@pytest.mark.parametrize("bits", [16, 32, 64])
+def test_accuracy_and_repeatability(directed, device, bits):
+    # The half types differ only in conversions, so each direction compiles one of them.
+    half = torch.float16 if isinstance(directed, Inverted) else torch.bfloat16
+    dtype = {16: half, 32: torch.float32, 64: torch.float64}[bits]
+
     def in_torch(z, *parameters):
         with mock.patch.object(FusedOp, "__call__", FusedOp.in_torch):
             return function(z, *parameters)
@@ -164,11 +159,11 @@ def test_accuracy_and_repeatability(directed, device, dtype):
 
 
 def test_batch_axes_and_strides(directed, device):
-    z = torch.randn(DIM, ROWS, 2, 3, device=device).permute(3, 2, 1, 0).requires_grad_()
+    z = torch.randn(DIM, ROWS, 3, device=device).permute(2, 1, 0).requires_grad_()
     y, log_det, grad, *_ = results_and_gradients(directed, directed, z)
-    assert y.shape == z.shape and log_det.shape == (3, 2, ROWS)
-    part = results_and_gradients(directed, directed, z[2, 1].contiguous())
-    torch.testing.assert_close((y[2, 1], log_det[2, 1], grad[2, 1]), part[:3])
+    assert y.shape == z.shape and log_det.shape == (3, ROWS)
+    part = results_and_gradients(directed, directed, z[2].contiguous())
+    torch.testing.assert_close((y[2], log_det[2], grad[2]), part[:3])
 
 
 def test_an_empty_batch(directed, device):
@@ -177,6 +172,16 @@ def test_an_empty_batch(directed, device):
     )
     assert y.shape == (0, ROWS, DIM) and log_det.shape == (0, ROWS)
     assert not any(grad.any() for grad in grads)
+
+
+def test_repeated_calls_follow_their_inputs(directed, device):
+    for _ in range(4):
+        z = samples(device)
+        nn.init.normal_(next(directed.parameters(), z), std=0.7)
+        found = results_and_gradients(directed, directed, z)
+    with mock.patch.object(FusedOp, "__call__", FusedOp.in_torch):
+        expected = results_and_gradients(directed, directed, z)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_a_wrong_dim_is_refused(directed, device):

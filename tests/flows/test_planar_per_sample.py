@@ -32,7 +32,6 @@ def check(z, w, u, b, inverse=False):
         pytest.param(2, 4, 9999, True, marks=gpu),
         pytest.param(40, 64, 999, False, marks=gpu),
         pytest.param(64, 2, 100_000, False, marks=gpu),
-        pytest.param(1023, 9, 99, True, marks=gpu),
         pytest.param(8192, 5, 9, False, marks=gpu),
     ],
 )

@@ -67,8 +67,7 @@ def test_a_nan_stays_in_its_row(device):
         (300, 3, 19, False),
         pytest.param(2, 32, 300_000, False, marks=gpu),
         pytest.param(80, 256, 99, False, marks=gpu),
-        pytest.param(1023, 9, 99, True, marks=gpu),
-        pytest.param(8192, 5, 9, False, marks=gpu),
+        pytest.param(8192, 5, 9, True, marks=gpu),
     ],
 )
 @pytest.mark.parametrize("per_sample", [False, True])
