@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bridge.autograd import FusedOp, is_traced
 from bridge.launch import DTYPE_NAME, run
+from bridge.replay import Call
 from cupy_kernels.flows import spline
 from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Launches, Settings
 from cupy_kernels.runtime.device import get_device
@@ -122,16 +123,18 @@ def apply_spline(
     return y, log_det
 
 
-def run_forward(launches: Launches, log_det: Tensor, *args: Any) -> None:
+def run_forward(launches: Launches, log_det: Tensor, *args: Any) -> Call | None:
     """Launch a forward kernel whose last pointer takes the partial sums of rows that are split."""
     if launches.parts == 1:
-        run(launches.forward, *args, None, *launches.structs)
-        return
+        args = (*args, None, *launches.structs)
+        run(launches.forward, *args)
+        return Call(launches.forward, args)
     partials = log_det.new_empty(
         (*log_det.shape, launches.parts), dtype=compute_type(log_det.dtype)
     )
     run(launches.forward, *args, partials, *launches.structs)
     log_det.copy_(partials.sum(-1))
+    return None
 
 
 def split_packed(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -285,9 +288,11 @@ def _allocate(tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> 
 
 def _forward(
     tensors: Sequence[Tensor], options: tuple[Any, ...], outputs: Sequence[Tensor]
-) -> None:
+) -> Call | None:
     launches, inputs = _plan(tensors, options)
-    run_forward(launches, outputs[1], *inputs, *outputs)
+    call = run_forward(launches, outputs[1], *inputs, *outputs)
+    # A replay would not check that three slices are still neighbours.
+    return None if len(tensors) == 4 and inputs[2] is None else call
 
 
 def _backward(

@@ -143,6 +143,16 @@ def test_the_log_det_is_summed_in_the_same_launch(device, shape, event_dims):
     check(inputs, "nflows", False, event_dims)
 
 
+def test_repeated_calls_read_their_own_arguments(device):
+    for layout in ["slices of one tensor", "slices out of order", "misaligned"] * 2:
+        for _ in range(4):
+            x, packed = torch.randn(29, 5, device=device), torch.randn(29, 5, 23, device=device)
+            inputs = LAYOUTS[layout](x, packed)
+            found = in_ours("nflows")(*inputs)
+            with bridge.trace():  # A traced call is planned afresh.
+                torch.testing.assert_close(found, in_ours("nflows")(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0)])
 def test_empty(device, shape):
     inputs = [tensor.requires_grad_() for tensor in random_spline(shape, 8, device)]
