@@ -44,7 +44,7 @@ def randomize(module: nn.Module) -> nn.Module:
     with torch.no_grad():
         for parameter in module.parameters():
             if (parameter == parameter.flatten()[0]).all():
-                parameter += 0.3 * torch.randn_like(parameter)
+                parameter.add_(torch.randn_like(parameter), alpha=0.3)
     return module
 
 

@@ -24,7 +24,7 @@ from .networks import UNet, resnet
 
 WORKERS = 16
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "ResNet-50": (resnet, (128, 3, 224, 224)),
+    "ResNet-50": (resnet, (256, 3, 224, 224)),
     "U-Net": (UNet, (16, 3, 256, 256)),
 }
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}

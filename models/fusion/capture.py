@@ -228,9 +228,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def _check_obstacles(self, frame: FrameType, event: str, _: Any) -> None:
         """Stop before a function runs that could reach something unwatchable."""
         if event == "call" and not is_library(frame.f_globals.get("__name__")):
-            for key in (frame.f_code, *frame.f_code.co_names):
-                if key in self._watch.obstacles:
-                    self.give_up(self._watch.obstacles[key])
+            for key, reason in self._watch.obstacles.items():
+                if key is frame.f_code or key in frame.f_code.co_names:
+                    self.give_up(reason)
 
     def _check_hooks_cannot_interfere(self) -> None:
         calls = [node.meta["module"] for node in self.graph.nodes if node.op == "call_module"]

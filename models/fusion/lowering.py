@@ -176,7 +176,8 @@ class Planner:
         is_python = node.meta.get("static") or name_of(node) in ("getitem", "values", "indices")
         if any(operand is _OTHER for operand in operands):
             raise UnsupportedError("" if is_python else refusal(node) or "it takes no plain tensor")
-        args, kwargs = map_arg((node.args, node.kwargs), self._value)
+        args: Any = map_arg(node.args, self._value)
+        kwargs: Any = map_arg(node.kwargs, self._value)
         if node.meta.get("static"):
             return _answer(node, args, kwargs)
         if (reason := refusal(node)) and (spelling is None or written_by(node) is not None):

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from cupy_kernels.reductions.ir import Node, Output, Shape
 
@@ -14,6 +15,8 @@ from .lazy import ChainBuilder, Lazy, Role, dtype_name
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
+# A network repeats its blocks, and equal chains need planning only once.
+_executors: "WeakValueDictionary[str, Executor]" = WeakValueDictionary()
 
 
 class Step(NamedTuple):
@@ -201,7 +204,9 @@ class Placement:
                 self._stored[value][Form(form.dtype, strides)] = writes[-1]
         chain = builder.finish(outputs, builder.updates, [nodes[counter] for counter in counters])
         label = " > ".join(value.label for value in work if value.label) or "change of layout"
-        self.steps.append(Step(Executor(chain), reads, tuple(writes), label))
+        executor = Executor(chain)
+        executor = _executors.setdefault(executor.key, executor)
+        self.steps.append(Step(executor, reads, tuple(writes), label))
 
     def _take_counters(self, work: Sequence[Lazy]) -> list[Lazy]:
         """One counter for each norm of `work` that updates its running statistics."""

@@ -101,7 +101,7 @@ class Program:
             if self._strict and segment.unfused and not segment.invalid:
                 raise refuse(segment.unfused)
             # Other threads read these tables with no lock, so the outer one is replaced whole.
-            groups = {segment.inspected: {}, **self._plans.get(start, {})}  # type: ignore[dict-item]
+            groups = {segment.inspected: {}, **self._plans.get(start, {})}
             plans = groups[segment.inspected]
             if len(plans) >= _MAX_PLANS:
                 del plans[next(iter(plans))]

@@ -77,7 +77,8 @@ class StandIn(fx.Proxy):
         return f"StandIn({self.node.name})"
 
     __bool__ = __int__ = __float__ = __index__ = __round__ = __contains__ = _value
-    __array__ = __deepcopy__ = __copy__ = __reduce_ex__ = _value
+    __array__ = __copy__ = __reduce_ex__ = _value
+    __deepcopy__ = _value  # type: ignore[assignment]
 
 
 def _in_place(name: str) -> Callable[[StandIn, Any], Any]:

@@ -98,7 +98,7 @@ def test_a_conditioned_block_that_upsamples_stays_in_channels_last():
 
 
 def train(side, images, labels, epochs):
-    optimizer = torch.optim.SGD(side.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(side.parameters(), lr=0.1, momentum=0.8)
     losses = []
     for _ in range(epochs):
         for x, y in zip(images.split(50), labels.split(50), strict=True):
@@ -114,9 +114,11 @@ def test_digits_train_alike_fused_and_unfused(device):
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32, device=device)[:, None] / 16
     labels = torch.tensor(digits.target, device=device)
+    order = torch.randperm(len(labels))
+    images, labels = images[order], labels[order]
     eager = nn.Sequential(
-        *(nn.Conv2d(1, 8, 3, bias=False), nn.BatchNorm2d(8), nn.SiLU(), nn.AvgPool2d(2)),
-        *(nn.Conv2d(8, 16, 2), nn.GroupNorm(2, 16), nn.GELU(), nn.Flatten(), nn.Linear(64, 10)),
+        *(nn.Conv2d(1, 8, 3, bias=False), nn.BatchNorm2d(8), nn.SiLU(), nn.AvgPool2d(2, 1)),
+        *(nn.Conv2d(8, 8, 2), nn.GroupNorm(2, 8), nn.GELU(), nn.Flatten(), nn.Linear(128, 10)),
     ).to(device)
     fused, exact = models.fuse(copy.deepcopy(eager)), copy.deepcopy(eager).double()
     with bridge.trace() as launches:

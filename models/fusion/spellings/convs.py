@@ -97,7 +97,7 @@ def _eager_strides(geometry: Geometry, x: Lazy, weight: Lazy, shape: Shape) -> S
     if isinstance(geometry.padding, str):
         geometry = geometry._replace(padding=weight.shape[2:])
     backend = torch._C._select_conv_backend(*tensors, None, *geometry)
-    memory_format = torch._C._conv_determine_backend_memory_format(*tensors, backend)
+    memory_format = torch._C._conv_determine_backend_memory_format(*tensors, backend)  # type: ignore[arg-type, call-arg]
     is_last = memory_format != torch.contiguous_format
     return channels_last(shape) if is_last else dense_strides(shape)
 

@@ -249,7 +249,7 @@ def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any
         device,
         strides,
         Role.TORCH,
-        call=lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(value),
+        call=lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(rounded),
         number=VaryingFloat(rounded) if isinstance(value, VARYING) else rounded,
         reason="it makes a constant",
     )
