@@ -114,7 +114,7 @@ def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
 
     def measure() -> Row:
         _check(stack, tensors)
-        times = bridge.bench(steps, warmup=1)
+        times = bridge.bench(steps, warmup=1, seconds=0.1)
         with torch.no_grad():
             directions: dict[str, Function] = {
                 "forward": stack.ours,

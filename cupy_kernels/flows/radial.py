@@ -13,8 +13,7 @@ MAX_LAYERS = 1024
 MAX_PARTIAL_NUMBERS = 2**26
 
 # Elements per thread. More of them spread a layer's scalar maths thinner, and cost registers.
-FORWARD_ITEMS = 8
-BACKWARD_ITEMS = 8
+ITEMS = 8
 # Threads per multiprocessor.
 THREADS = 16384
 WAVE_THREADS = 256
@@ -57,7 +56,7 @@ def _kernel(backward: bool, stack: Radial, layout: RowLayout) -> Kernel:
 @functools.lru_cache(maxsize=1024)
 def forward_plan(stack: Radial, rows: int, device: Device) -> Plan:
     """Plan ``radial_forward``."""
-    layout = RowLayout.choose(stack.dim, stack.dtype, FORWARD_ITEMS, stack.aligned)
+    layout = RowLayout.choose(stack.dim, stack.dtype, ITEMS, stack.aligned)
     grid = layout.grid(rows, device, THREADS)
     return Plan(_kernel(False, stack, layout), grid, layout.block)
 
@@ -65,7 +64,7 @@ def forward_plan(stack: Radial, rows: int, device: Device) -> Plan:
 @functools.lru_cache(maxsize=1024)
 def backward_plan(stack: Radial, rows: int, device: Device) -> tuple[Plan, int]:
     """Plan ``radial_backward``, and count the partial sums that shared weights get from it."""
-    layout = RowLayout.choose(stack.dim, stack.dtype, BACKWARD_ITEMS, stack.aligned)
+    layout = RowLayout.choose(stack.dim, stack.dtype, ITEMS, stack.aligned)
     # Shared weights get one wave, as each warp leaves a partial sum. Registers set its size.
     wave = 2 * WAVE_THREADS if stack.dim <= 2 else WAVE_THREADS
     grid = layout.grid(rows, device, THREADS if stack.batch_axes else wave)

@@ -238,12 +238,9 @@ sylvester_backward(const Real* __restrict__ saved, const Real* __restrict__ fold
       h.put(room.h);
       x.put(room.x);
       over_patch([&](int i, int j) { grad_bias[j] += grad_unit.at[i][j]; });
-#pragma unroll
-      for (int j = 0; j < FEATURES_EACH; j += 4) {
-        Real* sums = room.column_sums[place().row] + feature_at(j);
-        ck::store<4>(sums, grad_bias + j);
-        ck::store<4>(sums + PADDED, grad_slope + j);
-      }
+      Real* sums = room.column_sums[place().row] + feature_at(0);
+      ck::store<4>(sums, grad_bias);
+      ck::store<4>(sums + PADDED, grad_slope);
       __syncthreads();
 
       grad.add(Real(1), product(room.grad_unit, w));

@@ -34,8 +34,6 @@ class Tiling(NamedTuple):
     across: int
     down: int
     rows_each: int
-    packs_each: int
-    outer_packs: int
 
     @property
     def block(self) -> int:
@@ -47,12 +45,12 @@ class Tiling(NamedTuple):
 
     @property
     def padded(self) -> int:
-        return 4 * self.packs_each * self.across
+        return 4 * self.across
 
     @property
     def slices(self) -> int:
         """The most parts, dividing ``down``, into which idle threads can cut a sum over rows."""
-        tasks = 2 * (self.padded // 4) ** 2 // self.outer_packs
+        tasks = 2 * self.across**2
         return min(1 << (max(self.block // tasks, 1).bit_length() - 1), self.down)
 
 
@@ -77,7 +75,7 @@ def choose_tiling(stack: Sylvester, backward: bool) -> Tiling:
     threads = 128 if across <= 8 else 256
     down = 1 << ((threads // across).bit_length() - 1)
     rows_each = (16 if backward else 32) // ITEMSIZE[compute_dtype(stack.dtype)]
-    return Tiling(across, down, rows_each, 1, 1)
+    return Tiling(across, down, rows_each)
 
 
 class Room(NamedTuple):
@@ -108,8 +106,6 @@ def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, room: Room) -
         "PADDED": tiling.padded,
         "BLOCK": tiling.block,
         "ROWS_EACH": tiling.rows_each,
-        "PACKS_EACH": tiling.packs_each,
-        "OUTER_PACKS": tiling.outer_packs,
         "SLICES": tiling.slices,
         "STAGED": int(room.staged),
         "RESIDENT": room.resident,

@@ -1,7 +1,8 @@
 // Small matrix products over a tile of samples in shared memory.
 //
-//   BLOCK         threads per block            ROWS_EACH, PACKS_EACH  a thread's patch of the tile:
-//   DIM, PADDED   features, and with padding                          rows, and packs of 4 features
+//   BLOCK         threads per block
+//   DIM, PADDED   features, and those rounded up to a multiple of 4
+//   ROWS_EACH     rows in a thread's patch of the tile, which is 4 features wide
 //   SLICES        parts into which a sum over the tile's rows is cut, to give every thread work
 #pragma once
 #include "pack.cuh"
@@ -11,7 +12,7 @@ using ck::i64;
 using Stored = STORAGE;
 using Real = ck::Compute<Stored>;
 
-constexpr int FEATURES_EACH = 4 * PACKS_EACH;
+constexpr int FEATURES_EACH = 4;
 constexpr int ACROSS = PADDED / FEATURES_EACH;  // Threads that share a row.
 constexpr int DOWN = BLOCK / ACROSS;
 constexpr int TILE_ROWS = DOWN * ROWS_EACH;
@@ -41,7 +42,7 @@ __device__ __forceinline__ Place<ACROSS, DOWN> place() { return Place<ACROSS, DO
 // The tile's row and feature at which this thread's patch has its i-th row and j-th column.
 __device__ __forceinline__ int row_at(int i) { return i * DOWN + place().row; }
 __device__ __forceinline__ int feature_at(int j) {
-  return (j / 4 * ACROSS + place().column) * 4 + j % 4;
+  return place().column * FEATURES_EACH + j;
 }
 
 // Call body(i, j) for every STEP-th column of every row of a patch.
@@ -58,8 +59,7 @@ struct Columns {
   Real at[FEATURES_EACH];
 
   __device__ __forceinline__ explicit Columns(const Real* row) {
-#pragma unroll
-    for (int j = 0; j < FEATURES_EACH; j += 4) ck::load<4>(row + feature_at(j), at + j);
+    ck::load<4>(row + feature_at(0), at);
   }
 };
 
@@ -86,12 +86,6 @@ struct Patch {
         ck::store<ACCESS>(to + row_at(i) * DIM + feature_at(j), at[i] + j);
       }
     });
-  }
-
-  __device__ __forceinline__ static Patch repeat(const Columns& row) {
-    Patch patch;
-    over_patch([&](int i, int j) { patch.at[i][j] = row.at[j]; });
-    return patch;
   }
 
   __device__ __forceinline__ void get(const Tile& tile) {
@@ -124,49 +118,37 @@ __device__ __forceinline__ Patch product(const Tile& tile, const Matrix& matrix)
   return sum;
 }
 
-constexpr int OUTER_COLUMNS = 4 * OUTER_PACKS;
-constexpr int OUTER_ACROSS = PADDED / OUTER_COLUMNS;
-constexpr int OUTER_TASKS = PADDED / 4 * OUTER_ACROSS;
+constexpr int OUTER_TASKS = ACROSS * ACROSS;
 
-// Add one block of left^T @ right, summed over one slice of the rows, to `total`. `task` is under
-// OUTER_TASKS and picks the block. A `fresh` total holds nothing yet.
+// Add one 4 x 4 block of left^T @ right, summed over one slice of the rows, to `total`. `task` is
+// under OUTER_TASKS and picks the block. A `fresh` total holds nothing yet.
 __device__ __forceinline__ void add_outer_product(const Tile& left, const Tile& right, int task,
                                                   int slice, bool fresh, Matrix& total) {
-  const Place<OUTER_ACROSS, PADDED / 4> block(task);
-  const int unit = block.row * 4;
-  const auto column_at = [=](int j) { return j * OUTER_ACROSS + block.column * 4; };
+  const Place<ACROSS, ACROSS> block(task);
+  const int unit = 4 * block.row, feature = 4 * block.column;
 
   // Read early, so that the sum hides the wait.
-  Real before[4][OUTER_COLUMNS] = {}, sum[4][OUTER_COLUMNS] = {};
+  Real before[4][4] = {}, sum[4][4] = {};
   if (!fresh) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#pragma unroll
-      for (int j = 0; j < OUTER_COLUMNS; j += 4) {
-        ck::load<4>(total[unit + i] + column_at(j), before[i] + j);
-      }
-    }
+    for (int i = 0; i < 4; ++i) ck::load<4>(total[unit + i] + feature, before[i]);
   }
 #pragma unroll 8
   for (int turn = 0; turn < TILE_ROWS / SLICES; ++turn) {
     const int row = turn * SLICES + slice;
-    Real a[4], b[OUTER_COLUMNS];
+    Real a[4], b[4];
     ck::load<4>(left[row] + unit, a);
-#pragma unroll
-    for (int j = 0; j < OUTER_COLUMNS; j += 4) ck::load<4>(right[row] + column_at(j), b + j);
+    ck::load<4>(right[row] + feature, b);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int j = 0; j < OUTER_COLUMNS; ++j) sum[i][j] += a[i] * b[j];
+      for (int j = 0; j < 4; ++j) sum[i][j] += a[i] * b[j];
     }
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
 #pragma unroll
-    for (int j = 0; j < OUTER_COLUMNS; ++j) sum[i][j] += before[i][j];
-#pragma unroll
-    for (int j = 0; j < OUTER_COLUMNS; j += 4) {
-      ck::store<4>(total[unit + i] + column_at(j), sum[i] + j);
-    }
+    for (int j = 0; j < 4; ++j) sum[i][j] += before[i][j];
+    ck::store<4>(total[unit + i] + feature, sum[i]);
   }
 }
