@@ -46,7 +46,7 @@ def _case(op: str, length: int) -> Callable[[], Row]:
         times = bridge.bench(sides, x, *affine, bytes_moved=x.nbytes + expected.nbytes)
         row: Row = {f"{name} us": times[name].median for name in sides}
         row |= {f"over {peer}": row[f"{peer} us"] / row["ours us"] for peer in ("eager", "compile")}
-        return row | {"% of copy": 100 * times["ours"].bandwidth}
+        return row | {"% of copy": 100 * (times["ours"].bandwidth or 0)}
 
     return run
 

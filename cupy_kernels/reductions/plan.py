@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from .schedule import best_schedule
 # A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
 # its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
 _OPTIONS = ("--fmad=false",)
+
+_compiling: dict[tuple[Kernel, int], Future[object]] = {}
 
 
 class Layout(NamedTuple):
@@ -88,12 +91,23 @@ def plan_chain(
     return ChainPlan(list(slots), steps, kept)
 
 
-def compile_plan(plan: ChainPlan, device: Device) -> None:
-    """Compiles the kernels side by side, so that a first call waits only for the slowest."""
-    kernels = {step.plan.kernel for step in plan.steps}
-    if len(kernels) > 1:
-        with ThreadPoolExecutor(min(len(kernels), 8)) as pool:
-            list(pool.map(lambda kernel: kernel.raw(device.index), kernels))
+def start_compiling(plan: ChainPlan, device: Device) -> None:
+    """Compiles a plan's kernels in the background, side by side with those of other plans."""
+    for step in plan.steps:
+        kernel = step.plan.kernel
+        if (kernel, device.index) not in _compiling:
+            _compiling[kernel, device.index] = _compilers().submit(kernel.raw, device.index)
+
+
+def finish_compiling(plan: ChainPlan, device: Device) -> None:
+    """Waits for those that were started. One that failed fails again, aloud, at its launch."""
+    keys = [(step.plan.kernel, device.index) for step in plan.steps]
+    wait([_compiling[key] for key in keys if key in _compiling])
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix="nvrtc")
 
 
 @functools.cache

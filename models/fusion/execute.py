@@ -19,7 +19,7 @@ from cupy_kernels.runtime.kernel import Kernel
 from .execute_autograd import ChainFunction, Training
 from .execute_formula import evaluate
 from .execute_op import run_traced
-from .execute_plan import Launcher, layout_of, signature_of
+from .execute_plan import Launcher, Signature, expected_signature, layout_of, signature_of
 
 
 class Executor:
@@ -29,8 +29,7 @@ class Executor:
         self.chain = chain
         self.key = serialize.dumps(chain)
         self._is_empty = any(node.numel == 0 for node in chain.nodes)
-        self._launchers: dict[object, Launcher] = {}
-        self._trainings: dict[object, Training] = {}
+        self._plans: dict[object, Launcher | Training] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The outputs, for tensors of the chain's shapes and dtypes, in any layout."""
@@ -41,20 +40,23 @@ class Executor:
         if needs_formula():
             return evaluate(self.chain, tensors)
         tensors = tuple([t.resolve_neg() if t.is_neg() else t for t in tensors])
-        signature = signature_of(tensors)
-        if torch.is_grad_enabled() and any(needs := [t.requires_grad for t in tensors]):
-            training = self._trainings.get((signature, *needs))
-            if training is None:
-                self._check(tensors)
-                training = self._trainings[signature, *needs] = Training(self.chain, tensors, needs)
-            outputs: tuple[Tensor, ...] = ChainFunction.apply(training, *tensors)
-            return outputs
-        launcher = self._launchers.get(signature)
-        if launcher is None:
-            self._check(tensors)
-            launcher = Launcher(self.chain, list(map(layout_of, tensors)), tensors[0].device)
-            self._launchers[signature] = launcher
-        return tuple(launcher(tensors))
+        planned = self._planned(signature_of(tensors), tensors, tensors[0].device)
+        if isinstance(planned, Launcher):
+            return tuple(planned(tensors))
+        outputs: tuple[Tensor, ...] = ChainFunction.apply(planned, *tensors)
+        return outputs
+
+    def prepare(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        """Plans a call whose inputs on `device` are like these meta tensors, and its backward.
+
+        The kernels compile in the background, so a network's first step waits for few of them.
+        """
+        if not self._is_empty:
+            planned = self._planned(expected_signature(tensors, device), tensors, device)
+            if isinstance(planned, Launcher):
+                planned.prepare()
+            else:
+                planned.prepare(tensors)
 
     def kernels(self, *tensors: Tensor) -> list[tuple[str, Kernel]]:
         """What each forward kernel does, and the kernel. Launches nothing: meta tensors will do."""
@@ -73,6 +75,21 @@ class Executor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.key,)
+
+    def _planned(
+        self, signature: Signature, tensors: Sequence[Tensor], device: torch.device
+    ) -> Launcher | Training:
+        needs = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
+        key = (signature, *needs)
+        planned = self._plans.get(key)
+        if planned is None:
+            self._check(tensors)
+            if any(needs):
+                planned = Training(self.chain, tensors, needs, device)
+            else:
+                planned = Launcher(self.chain, list(map(layout_of, tensors)), device)
+            self._plans[key] = planned
+        return planned
 
     def _check(self, tensors: Sequence[Tensor]) -> None:
         inputs = self.chain.inputs

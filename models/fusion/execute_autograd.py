@@ -16,18 +16,27 @@ from cupy_kernels.reductions.ir import Chain
 from cupy_kernels.reductions.plan import Layout
 
 from .execute_formula import formula_backward
-from .execute_plan import Launcher, Signature, gradient_strides, layout_of, signature_of
+from .execute_plan import (
+    Launcher,
+    Signature,
+    expected_signature,
+    gradient_strides,
+    layout_of,
+    signature_of,
+)
 
 
 class Training:
     """A chain's forward and backward kernels, for one layout and one set of wanted gradients."""
 
-    def __init__(self, chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool]) -> None:
+    def __init__(
+        self, chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device
+    ) -> None:
         self.chain, self.needs = chain, tuple(needs)
         self.gradient = gradient_of(chain, tensors, needs)
         keep = self.gradient.kept if self.gradient else []
         self.reads = self.gradient.reads if self.gradient else _used_inputs(chain)
-        self.forward = Launcher(chain, list(map(layout_of, tensors)), tensors[0].device, keep)
+        self.forward = Launcher(chain, list(map(layout_of, tensors)), device, keep)
         self.constant_outputs = constant_outputs(chain, needs)
         self._backward: dict[Signature, Launcher] = {}
 
@@ -39,21 +48,33 @@ class Training:
         if self.gradient is None or torch.is_grad_enabled() or batched or needs_formula():
             return self._by_formula(reads, grads)
         tensors = [*reads, *kept, *[g.resolve_neg() if g.is_neg() else g for g in grads]]
-        signature = signature_of(tensors)
-        launcher = self._backward.get(signature)
-        if launcher is None:
-            layouts = list(map(layout_of, tensors))
-            slots = range(len(reads), len(reads) + len(self.gradient.kept))
-            layouts[slots.start : slots.start + len(kept)] = [
-                Layout(strides, layout_of(kept[0]).alignment)
-                for strides in self.forward.kept_strides
-            ]
-            launcher = Launcher(self.gradient.chain, layouts, self.forward.device, from_kept=slots)
-            self._backward[signature] = launcher
+        launcher = self._backward_launcher(signature_of(tensors), tensors)
         # The caller may have left emulate() since the forward pass.
         with nullcontext() if grads[0].is_cuda else emulate():
             found = dict(zip(self.gradient.reached, launcher(tensors), strict=True))
         return [found.get(index) for index in range(len(self.needs))]
+
+    def prepare(self, tensors: Sequence[Tensor]) -> None:
+        """Starts compiling both ways, for meta inputs and gradients laid out as the outputs."""
+        self.forward.prepare()
+        if self.gradient is not None:
+            results, count = self.forward.meta_results(), len(self.chain.outputs)
+            given = [*(tensors[i] for i in self.reads), *results[count:], *results[:count]]
+            self._backward_launcher(expected_signature(given, self.forward.device), given).prepare()
+
+    def _backward_launcher(self, signature: Signature, tensors: Sequence[Tensor]) -> Launcher:
+        launcher = self._backward.get(signature)
+        if launcher is None:
+            assert self.gradient is not None
+            layouts = list(map(layout_of, tensors))
+            slots = range(len(self.reads), len(self.reads) + len(self.gradient.kept))
+            if slots:
+                alignment = layouts[slots.start].alignment
+                kept = [Layout(strides, alignment) for strides in self.forward.kept_strides]
+                layouts[slots.start : slots.start + 1] = kept
+            launcher = Launcher(self.gradient.chain, layouts, self.forward.device, from_kept=slots)
+            self._backward[signature] = launcher
+        return launcher
 
     def _by_formula(self, reads: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
         saved = dict(zip(self.reads, reads, strict=True))

@@ -59,7 +59,7 @@ def _trainings(key: str) -> dict[object, Training]:
 def _training(key: str, tensors: Sequence[Tensor], needs: Sequence[bool]) -> Training:
     known, signature = _trainings(key), (signature_of(tensors), *needs)
     if signature not in known:
-        known[signature] = Training(_functional(key), tensors, needs)
+        known[signature] = Training(_functional(key), tensors, needs, tensors[0].device)
     return known[signature]
 
 

@@ -14,7 +14,7 @@ from bridge.launch import run
 from bridge.modes import observers
 from cupy_kernels.reductions.ir import Chain, Node, Shape, dense_strides, is_dense
 from cupy_kernels.reductions.memory import Buffer
-from cupy_kernels.reductions.plan import Layout, compile_plan, plan_chain
+from cupy_kernels.reductions.plan import Layout, finish_compiling, plan_chain, start_compiling
 from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU, get_device
 from cupy_kernels.runtime.dtypes import ITEMSIZE
@@ -27,6 +27,11 @@ Signature = tuple[tuple[object, ...], ...]
 def signature_of(tensors: Sequence[Tensor]) -> Signature:
     """All that a plan depends on."""
     return tuple([(t.shape, t.stride(), t.dtype, t.data_ptr() & 15, t.device) for t in tensors])
+
+
+def expected_signature(tensors: Sequence[Tensor], device: torch.device) -> Signature:
+    """The signature that these meta tensors will have on `device`."""
+    return tuple((*fields[:-1], device) for fields in signature_of(tensors))
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -98,15 +103,23 @@ class Launcher:
             self._launch(arrays)
         return arrays[self._results]
 
+    def meta_results(self) -> list[Tensor]:
+        """What a call returns, on the meta device."""
+        new = self._new[: self._results.stop - self._results.start]
+        return [torch.empty_strided(n, step, dtype=dtype, device="meta") for n, step, dtype in new]
+
+    def prepare(self) -> None:
+        """Starts compiling, unless a graph is being captured: other threads must then keep away."""
+        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            start_compiling(self.plan, self._card)
+
     def _launch(self, arrays: list[Tensor]) -> None:
         """Through the bridge, which checks every argument."""
-        is_cuda = self.device.type == "cuda"
-        # Other threads must keep away from the driver while a graph is captured.
-        if is_cuda and not (self._checked or torch.cuda.is_current_stream_capturing()):
-            compile_plan(self.plan, self._card)
+        self.prepare()
+        finish_compiling(self.plan, self._card)
         for plan, slots, numbers, _ in self.plan.steps:
             run(plan, *(self._flat(arrays, slot) for slot in slots), numbers)
-        if is_cuda:
+        if self.device.type == "cuda":
             self._checked = [
                 _Checked(
                     plan.kernel,

@@ -329,6 +329,16 @@ def test_gradients_that_nobody_needs_are_skipped_and_linear_inputs_not_saved(dev
     assert len(launches) == 1 and torch.equal(x.grad, torch.ones_like(x))
 
 
+def test_a_prepared_call_plans_nothing_more(device, monkeypatch):
+    x = random((3, 70, 5, 7), device).requires_grad_()
+    run = executor(lambda b, x: b.softmax(x, 1), [x])
+    run.prepare([torch.empty_like(x, device="meta").requires_grad_()], x.device)
+    monkeypatch.delattr("models.fusion.execute_plan.plan_chain")
+    upstream = torch.randn_like(x)
+    grads = [torch.autograd.grad(y, x, upstream) for y in (run(x)[0], x.softmax(1))]
+    torch.testing.assert_close(*grads)
+
+
 def test_executor_survives_pickling_and_refuses_other_shapes(device):
     x = random((3, 5), device)
     run = executor(lambda b, x: b.log_softmax(x, 1), [x])
