@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import fx
 
-from .calls import first_operand, name_of, pure_name, written_by
+from .calls import SET_GRAD_MODE, first_operand, name_of, pure_name, written_by
 from .spelling import Kind, spelling_of
 
 
@@ -26,11 +26,17 @@ def resolve_writes(graph: fx.Graph, protect_inputs: bool) -> None:
         _clone_written_inputs(graph)
     groups = _alias_groups(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}
+    mode_changed = -1
     for node in graph.nodes:
+        if name_of(node) == SET_GRAD_MODE:
+            mode_changed = position[node]
         target = written_by(node)
         if not isinstance(target, fx.Node) or spelling_of(node) is None or "out" in node.kwargs:
             continue
         if any(member.op in ("placeholder", "get_attr", "call_module") for member in groups[node]):
+            continue
+        # Under no_grad, a write keeps the history that the tensor got outside the block.
+        if min(map(position.__getitem__, groups[node])) < mode_changed:
             continue
         here = position[node]
         for user in list(target.users):

@@ -21,6 +21,7 @@ IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
     | {"ilshift", "irshift", "imatmul"}
 )
+SET_GRAD_MODE = "_set_grad_enabled"
 _NAMESPACES = (operator, torch, torch.special, torch.linalg, torch._C._nn, F)
 
 
@@ -35,9 +36,9 @@ def check_input(check: Callable[[Any], None], x: Any) -> None:
     check(x)
 
 
-def cumulative_momentum(batches: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def cumulative_momentum(batches: torch.Tensor) -> torch.Tensor:
     """Count one more batch, and give the momentum that makes a plain average, 1 / batches."""
-    return batches.add_(1).to(torch.promote_types(like.dtype, torch.float32)).reciprocal()
+    return batches.add_(1).double().reciprocal()
 
 
 @cache
@@ -48,6 +49,7 @@ def _names() -> dict[int, str]:
         for name, value in vars(namespace).items():
             if callable(value) and not name.startswith("__"):
                 names[id(value)] = name
+    names[id(torch._C._set_grad_enabled)] = SET_GRAD_MODE
     # These take other arguments than their namesakes in torch.nn.functional.
     for name in ("batch_norm", "instance_norm"):
         names[id(getattr(torch, name))] = f"aten_{name}"

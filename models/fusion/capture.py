@@ -1,6 +1,6 @@
 """Trace a module's forward into a torch.fx graph that does exactly what the forward does.
 
-Plain symbolic tracing drops ``no_grad`` blocks, turns ``+=`` into ``+``, bakes in random tensors
+Plain symbolic tracing ignores ``with`` blocks, turns ``+=`` into ``+``, bakes in random tensors
 and answers ``isinstance(x, Tensor)`` with False. This tracer records each of those rightly or
 gives up. Shapes stay symbolic, unless the forward branches on one: then it is traced again with
 real shapes, and that trace serves those shapes only.
@@ -17,19 +17,18 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .calls import function_of, is_static, name_of, written_by
+from .calls import is_static, name_of, written_by
 from .errors import UntraceableError
+from .foresight import Foresight
 from .intercept import has_hooks, isinstance_calls, module_calls, print_calls
 from .layers import is_opaque, trace_forward
 from .signature import flatten, is_constant
 from .stand_in import UNRECORDABLE, StandIn
 from .watch import Watch, is_library
-
-_NOT_ON_TENSORS = (torch.device, torch._C._set_grad_enabled)
 
 # Two threads must not undo each other's trial runs.
 _tracing = threading.RLock()
@@ -128,8 +127,10 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(func is function for function in _NOT_ON_TENSORS):
+        if func is torch.device:
             return func(*args, **kwargs)
+        if func is torch._C._set_grad_enabled:
+            return self.tracer.set_grad_mode(*args)
         name = getattr(func, "__name__", "")
         is_attribute = name == "__get__"
         if is_attribute:
@@ -158,8 +159,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         self._owned = {id(t): name for name, t in (*root.named_parameters(), *root.named_buffers())}
         self._stack = [root]
         self._attributes: dict[int, fx.Node] = {}
-        self._examples: dict[fx.Node, Any] = {}
-        self._fake_mode: Any = None
+        self._foresight = Foresight(self.graph)
         self._failure: UntraceableError | None = None
         self._ambient = ambient_state()
 
@@ -186,7 +186,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def _trial_run(self, args: Any, kwargs: Any) -> Any:
         python_seed, numpy_seed = random.getstate(), np.random.get_state()
-        torch_seed = torch.get_rng_state()
+        torch_seed, ambient = torch.get_rng_state(), self._ambient
         result = None
         try:
             with (
@@ -212,8 +212,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             if not self._watch.unchanged():
                 self._watch.restore()
                 self._failure = UntraceableError("it assigns to attributes or other Python state")
-            if ambient_state() != self._ambient:
-                torch.set_grad_enabled(self._ambient[0])
+            if ambient_state() != ambient:
+                torch.set_grad_enabled(ambient[0])
                 self._failure = UntraceableError("it changes a setting of torch")
         drew = random.getstate() != python_seed or not torch.get_rng_state().equal(torch_seed)
         if drew or not all(map(np.array_equal, np.random.get_state(), numpy_seed)):
@@ -222,7 +222,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             torch.set_rng_state(torch_seed)
             raise UntraceableError("it seeds or draws random numbers outside torch's operations")
         if self._failure:
-            raise self._failure
+            # A new error, since one that we hold would keep the inputs alive in a cycle.
+            raise type(self._failure)(*self._failure.args)
         return result
 
     def _check_obstacles(self, frame: FrameType, event: str, _: Any) -> None:
@@ -266,7 +267,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             raise RuntimeError("the forward kept a tensor's stand-in from the trace by fuse()")
         with isinstance_calls.to(None), torch._C.DisableTorchFunction():
             if ambient_state() != self._ambient:
-                self.give_up("it uses no_grad, autocast, checkpointing or another such context")
+                self.give_up("it uses autocast, checkpointing, an autograd.Function or the like")
             node = self.graph.create_node(kind, target, *self._argument((args, kwargs)))
             node.meta["scope"] = self._paths.get(id(self._stack[-1]), "")
             node.meta["layer"] = type(self._stack[-1])
@@ -279,6 +280,13 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             self.graph.erase_node(node)
             return value
 
+    def set_grad_mode(self, enabled: bool) -> None:
+        """Record the start or the end of a ``no_grad`` block."""
+        if enabled != torch.is_grad_enabled() and self._failure is None:
+            self._record(torch._C._set_grad_enabled, enabled)
+            self._ambient = (enabled, *self._ambient[1:])
+        torch._C._set_grad_enabled(enabled)
+
     def node_of(self, tensor: Tensor) -> fx.Node:
         """The node of a parameter, a buffer or another tensor that the module can reach."""
         if id(tensor) not in self._watch.tensors:
@@ -286,7 +294,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         if id(tensor) not in self._attributes:
             node = self.graph.create_node("get_attr", self._owned.get(id(tensor), "constant"))
             self._attributes[id(tensor)] = node
-            node.meta["value"] = self._examples[node] = tensor
+            node.meta["value"] = self._foresight.real[node] = tensor
         return self._attributes[id(tensor)]
 
     # Diverted calls
@@ -324,8 +332,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     # Building the graph
 
     def _placeholder(self, tensor: Tensor) -> StandIn:
-        node = self.graph.placeholder(f"input{len(self._examples)}")
-        self._examples[node] = tensor
+        node = self.graph.placeholder(f"input{len(self._foresight.real)}")
+        self._foresight.real[node] = tensor
         return StandIn(node, self)
 
     def _argument(self, value: Any) -> Any:
@@ -334,28 +342,15 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
                 return leaf.node
             if isinstance(leaf, FunctionType):  # Its closure may hold stand-ins.
                 self.give_up("it hands a function to an operation that runs in torch")
+            if isinstance(leaf, np.generic):
+                return leaf.item()
             return self.node_of(leaf) if isinstance(leaf, Tensor) else leaf
 
         return map_aggregate(value, convert)
 
     def _evaluate(self, wanted: fx.Node) -> Any:
-        """Answer from the real inputs if they suffice, else run the graph on fake tensors."""
         with module_calls.to(None), isinstance_calls.to(None), torch._C.DisableTorchFunction():
-            if wanted.meta.get("static") and all(
-                node.op in ("placeholder", "get_attr") for node in wanted.all_input_nodes
-            ):
-                return self._run_node(wanted)
-            from torch._subclasses.fake_tensor import FakeTensorMode  # Takes a second to import.
-
-            self._fake_mode = self._fake_mode or FakeTensorMode(allow_non_fake_inputs=True)
-            with self._fake_mode:
-                for node in self.graph.nodes:
-                    if node not in self._examples:
-                        self._examples[node] = self._run_node(node)
-            return self._examples[wanted]
-
-    def _run_node(self, node: fx.Node) -> Any:
-        if node.op == "call_module" and has_hooks(node.meta["module"]):
-            self.give_up(f"it branches on a shape that the hook of {node.target} may change")
-        args, kwargs = map_arg((node.args, node.kwargs), self._examples.__getitem__)
-        return function_of(node)(*args, **kwargs)
+            try:
+                return self._foresight.value(wanted)
+            except Exception as error:  # The forward's own handlers must not take it for theirs.
+                self.give_up(str(error).partition("\n")[0] or type(error).__name__)

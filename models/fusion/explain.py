@@ -14,8 +14,8 @@ from cupy_kernels.reductions.ir import Output, dense_strides
 from .execute import Executor
 from .layout import channels_last, same_layout
 from .module import Fused
-from .placement import Step
 from .runner import Runner
+from .steps import Step
 from .watch import Watch
 
 

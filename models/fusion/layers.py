@@ -47,7 +47,7 @@ def _batch_norm(layer: Any, record: Record, input: Any) -> Any:
     momentum = layer.momentum or 0.0
     if layer.training and layer.track_running_stats and layer.num_batches_tracked is not None:
         if layer.momentum is None:
-            momentum = record(cumulative_momentum, layer.num_batches_tracked, layer.running_mean)
+            momentum = record(cumulative_momentum, layer.num_batches_tracked)
         else:
             layer.num_batches_tracked.add_(1)
     from_batch = layer.training or (layer.running_mean is None and layer.running_var is None)

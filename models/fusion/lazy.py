@@ -14,6 +14,7 @@ from cupy_kernels.reductions.builder import Builder
 from cupy_kernels.reductions.ir import Node, Shape, Update
 
 from .errors import UnsupportedError
+from .signature import geometry
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -90,6 +91,12 @@ class Lazy:
     def meta(self) -> Tensor:
         """A tensor with no memory, on which torch's own view functions can be tried."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+def lazy_of(tensor: Tensor) -> Lazy:
+    """A tensor that exists already."""
+    shape, strides = geometry(tensor)
+    return Lazy(shape, tensor.dtype, tensor.device, strides)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

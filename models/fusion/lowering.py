@@ -15,14 +15,23 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from . import spellings
-from .calls import first_operand, function_of, label_of, name_of, pure_name, written_by
+from .calls import (
+    SET_GRAD_MODE,
+    first_operand,
+    function_of,
+    label_of,
+    name_of,
+    pure_name,
+    written_by,
+)
 from .errors import UnsupportedError
 from .intercept import has_hooks
 from .layout import dense_like
-from .lazy import Lazy, Role, VaryingFloat, VaryingInt, floating
-from .placement import Placement, Step
-from .signature import geometry, is_constant, is_plain
-from .spelling import Kind, spelling_of
+from .lazy import Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
+from .placement import Placement
+from .signature import is_constant, is_plain
+from .spelling import Kind, Spelling, spelling_of
+from .steps import Step
 
 _ANSWERS: dict[str, Callable[[Lazy], Any]] = {
     "device": lambda x: x.device,
@@ -61,6 +70,8 @@ class Segment(NamedTuple):
 def refusal(node: fx.Node) -> str:
     """Why the node stays in torch whatever its inputs are; empty if it need not."""
     if node.op in ("placeholder", "get_attr", "output") or node.meta.get("static"):
+        return ""
+    if name_of(node) == SET_GRAD_MODE:
         return ""
     if node.op == "call_module":
         module = node.meta["module"]
@@ -161,8 +172,7 @@ class Planner:
             value = self._registers[register]
             self._inspected.append(register)
             if is_plain(value):
-                shape, strides = geometry(value)
-                value = Lazy(shape, value.dtype, value.device, strides)
+                value = lazy_of(value)
                 self._given[value] = register
             elif not is_constant(value):
                 value = _OTHER
@@ -179,10 +189,10 @@ class Planner:
         args: Any = map_arg(node.args, self._value)
         kwargs: Any = map_arg(node.kwargs, self._value)
         if node.meta.get("static"):
-            return _answer(node, args, kwargs)
-        if (reason := refusal(node)) and (spelling is None or written_by(node) is not None):
+            return answer(node, args, kwargs)
+        reason = refusal(node)
+        if spelling is None or (reason and written_by(node) is not None):
             raise UnsupportedError(reason)
-        assert spelling is not None
         if self._written.intersection(tensors):
             raise _ConflictError
         if _counts(node) and args[0].role is Role.GIVEN:
@@ -193,17 +203,7 @@ class Planner:
         if spelling.kind is Kind.FUSED:
             args = tuple(self._number(node, place, value) for place, value in enumerate(args))
             kwargs = {name: self._number(node, name, value) for name, value in kwargs.items()}
-        kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
-        call = (function_of(node),) if spelling.takes_call else ()
-        if written_by(node) is not None and spelling.kind is Kind.VIEW:
-            raise UnsupportedError("it changes a tensor's shape in place")
-        if "out" in kwargs and kwargs.pop("out") is not None:
-            raise UnsupportedError("it writes to a given tensor")
-        try:
-            inspect.signature(spelling.lower).bind(*call, *args, **kwargs)
-        except TypeError as error:
-            raise UnsupportedError(f"the kernels lack this form of it ({error})") from None
-        result = spelling.lower(*call, *args, **kwargs)
+        result = apply_spelling(node, spelling, args, kwargs)
         if isinstance(result, spellings.reductions.Extremum) and not _reads_values_only(node):
             raise UnsupportedError("its indices are used, and the kernels give none")
         if written_by(node) is not None:
@@ -243,7 +243,22 @@ class Planner:
         return VaryingInt(value) if type(value) is int else VaryingFloat(value)
 
 
-def _answer(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def apply_spelling(node: fx.Node, spelling: Spelling, args: Any, kwargs: Any) -> Any:
+    """The node's result for lazy operands."""
+    kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
+    call = (function_of(node),) if spelling.takes_call else ()
+    if written_by(node) is not None and spelling.kind is Kind.VIEW:
+        raise UnsupportedError("it changes a tensor's shape in place")
+    if "out" in kwargs and kwargs.pop("out") is not None:
+        raise UnsupportedError("it writes to a given tensor")
+    try:
+        inspect.signature(spelling.lower).bind(*call, *args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"the kernels lack this form of it ({error})") from None
+    return spelling.lower(*call, *args, **kwargs)
+
+
+def answer(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """The value of a node that asks about shapes, or computes with the answers."""
     name = name_of(node)
     if name in _ANSWERS and isinstance(args[0], Lazy):

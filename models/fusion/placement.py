@@ -3,34 +3,20 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any
+
+import torch
 
 from cupy_kernels.reductions.ir import Node, Output, Shape
 
-from .execute import Executor
 from .forms import IN_TORCH, Form, Forms, any_layout
+from .halving import halve_large_convs
 from .layout import channels_last, dense_like, same_layout
 from .lazy import ChainBuilder, Lazy, Role, dtype_name
+from .steps import Step, executor_of
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
-# A network repeats its blocks, and equal chains need planning only once.
-_executors: "WeakValueDictionary[str, Executor]" = WeakValueDictionary()
-
-
-class Step(NamedTuple):
-    """``registers[writes] = function(*registers[reads])``, after which `frees` are dropped.
-
-    `writes` is a tuple if the function returns one. `reason` says why a step is in torch.
-    """
-
-    function: Callable[..., Any]
-    reads: tuple[int, ...]
-    writes: int | tuple[int, ...]
-    label: str = ""
-    reason: str = ""
-    frees: tuple[int, ...] = ()
 
 
 def _ancestors(roots: Iterable[Lazy], stop: Callable[[Lazy], bool]) -> list[Lazy]:
@@ -80,6 +66,10 @@ class Placement:
         for counter in self._counters:
             reads = (self._fetch(counter, any_layout(counter)),)
             self._emit(lambda count: count.add_(1), reads, "add_", "it counts batches")
+        if not torch.is_grad_enabled():  # Backward needs the conv's whole output anyway.
+            self.steps = halve_large_convs(
+                self.steps, set(self.registers.values()), self._registers
+            )
 
     def _emit(self, function: Any, reads: Sequence[int], label: str, reason: str) -> int:
         register = next(self._registers)
@@ -89,6 +79,7 @@ class Placement:
     def _call(self, value: Lazy) -> None:
         reads = [self._fetch(x, self._forms.read(value, x)) for x in value.operands]
         register = self._emit(value.call, reads, value.label, value.reason)
+        self.steps[-1] = self.steps[-1]._replace(is_conv=value.role is Role.CONV)
         self._stored[value][self._forms.written(value)] = register
 
     def _finish(self) -> None:
@@ -204,9 +195,9 @@ class Placement:
                 self._stored[value][Form(form.dtype, strides)] = writes[-1]
         chain = builder.finish(outputs, builder.updates, [nodes[counter] for counter in counters])
         label = " > ".join(value.label for value in work if value.label) or "change of layout"
-        executor = Executor(chain)
-        executor = _executors.setdefault(executor.key, executor)
-        self.steps.append(Step(executor, reads, tuple(writes), label))
+        forms = {r: form for value in nodes for form, r in self._stored[value].items()}
+        layouts = tuple(forms[read].strides for read in reads)
+        self.steps.append(Step(executor_of(chain), reads, tuple(writes), label, layouts=layouts))
 
     def _take_counters(self, work: Sequence[Lazy]) -> list[Lazy]:
         """One counter for each norm of `work` that updates its running statistics."""

@@ -14,8 +14,8 @@ from .calls import function_of, label_of
 from .capture import autocast_state
 from .errors import FusionError
 from .lowering import Numbers, Planner, Segment
-from .placement import Step
 from .signature import signature
+from .steps import Step, compile_ahead
 
 Observer = Callable[[Step, Sequence[Any]], None]
 
@@ -69,12 +69,20 @@ class Program:
 
     def run(self, values: Sequence[Any], observe: Observer | None = None) -> Sequence[Any]:
         """The graph's outputs. `values` are its inputs, followed by `attributes`."""
+        grad_mode = torch.is_grad_enabled()
+        try:
+            return self._run(values, observe)
+        except BaseException:
+            torch.set_grad_enabled(grad_mode)  # The error may have come within a no_grad block.
+            raise
+
+    def _run(self, values: Sequence[Any], observe: Observer | None) -> Sequence[Any]:
         registers = dict(enumerate(values))
         start, end = self._first, len(self.nodes)
         while start < end:
             segment = self._segment(start, registers)
             for step in segment.steps:
-                function, reads, writes, _, _, frees = step
+                function, reads, writes, _, _, frees, _, _ = step
                 if observe:
                     observe(step, [registers[read] for read in reads])
                 if type(writes) is int:
@@ -91,15 +99,16 @@ class Program:
         return registers[end - 1]
 
     def _segment(self, start: int, registers: dict[int, Any]) -> Segment:
-        settings = autocast_state(), torch._C._get_cudnn_enabled()
+        settings = autocast_state(), torch.is_grad_enabled(), torch._C._get_cudnn_enabled()
         for inspected, plans in self._plans.get(start, {}).items():
             key = (settings, *[signature(registers[register]) for register in inspected])
             if (segment := plans.get(key)) is not None:
                 return segment
-        with self._planning, _disable_current_modes(), torch._C.DisableTorchFunction():
+        with self._planning, _disable_current_modes():
             segment = self._complete(Planner(self.nodes, registers, self._numbers).plan(start))
             if self._strict and segment.unfused and not segment.invalid:
                 raise refuse(segment.unfused)
+            compile_ahead(segment.steps, {read: registers[read] for read in segment.inspected})
             # Other threads read these tables with no lock, so the outer one is replaced whole.
             groups = {segment.inspected: {}, **self._plans.get(start, {})}
             plans = groups[segment.inspected]
@@ -121,8 +130,9 @@ class Program:
             following += 1
         dropped = {len(self.nodes) - 1}
         for position, step in reversed(list(enumerate(steps))):
-            writes = (step.writes,) if isinstance(step.writes, int) else step.writes
-            frees = {r for r in (*step.reads, *writes) if self._is_dead(r, following)} - dropped
+            frees = {
+                r for r in (*step.reads, *step.written) if self._is_dead(r, following)
+            } - dropped
             steps[position] = step._replace(frees=tuple(frees))
             dropped |= frees
         return segment._replace(steps=steps)

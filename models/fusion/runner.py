@@ -17,9 +17,9 @@ from .errors import UntraceableError
 from .intercept import has_hooks, module_calls
 from .layers import is_opaque
 from .lowering import Numbers, refusal
-from .placement import Step
 from .program import Observer, Program, refuse
 from .signature import flatten, is_constant, signature
+from .steps import Step
 from .watch import Watch
 
 # Enough for training and evaluation, with and without gradients, at several shapes.

@@ -26,6 +26,7 @@ class StandIn(fx.Proxy):
     """A proxy that keeps ``+=`` in place, and never gives a made-up answer to a question."""
 
     tracer: Any
+    __array_ufunc__ = None  # So that a NumPy number on the left leaves the operation to us.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import queue
 import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -85,7 +87,28 @@ def writes_to_out(m, x):
     return y * 2
 
 
+def without_gradients(m, x):
+    with torch.no_grad():
+        return (m.conv(x) * 2).relu_()
+
+
+def writes_without_gradients(m, x):
+    y = m.conv(x)
+    with torch.no_grad():
+        y.mul_(2)
+    return y
+
+
+def branches_after_an_unknown_op(m, x):
+    y = m.conv(x).flip(1)[:, :3]
+    return y / math.sqrt(y.shape[1]) if y.requires_grad else y
+
+
 WHOLE = {
+    "no_grad": without_gradients,
+    "write under no_grad": writes_without_gradients,
+    "shapes of unknown ops": branches_after_an_unknown_op,
+    "NumPy numbers": lambda m, x: (np.sqrt(2) * m.conv(x)).sum(np.int64(1)) / np.sqrt(x.size(2)),
     "shapes": branches_on_shapes,
     "types": branches_on_types,
     "alias": writes_through_an_alias,
@@ -107,11 +130,6 @@ WHOLE = {
 @pytest.mark.parametrize("name", WHOLE)
 def test_forwards_that_trace_whole(name):
     assert_runs_alike(WHOLE[name], whole=True)
-
-
-def without_gradients(m, x):
-    with torch.no_grad():
-        return m.conv(x) * 2
 
 
 def counts_its_calls(m, x):
@@ -141,7 +159,6 @@ class Negated(torch.autograd.Function):
 BY_CHILDREN = {
     "values": lambda m, x: m.conv(x) if x.sum() > 0 else -m.conv(x),
     "item": lambda m, x: m.conv(x) * x.max().item(),
-    "no_grad": without_gradients,
     "state": counts_its_calls,
     "except": swallows_errors,
     "random": lambda m, x: m.conv(x) * random.random(),
@@ -302,6 +319,12 @@ def test_bad_input_raises_torchs_own_error(function, shape, error, message):
     module = net(function, conv=conv(), norm=nn.BatchNorm2d(3))
     with pytest.raises(error, match=message):
         models.fuse(module, strict=True)(randn(*shape))
+
+
+def test_an_error_within_no_grad_leaves_gradients_on():
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        models.fuse(net(without_gradients, conv=conv()))(randn(2, 5, 6, 6))
+    assert torch.is_grad_enabled()
 
 
 def test_empty_batches():

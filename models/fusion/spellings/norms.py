@@ -12,7 +12,7 @@ from cupy_kernels.reductions.ir import Node, Shape
 from ..errors import UnsupportedError
 from ..layout import Prototype, eager_result
 from ..lazy import ChainBuilder, Lazy, Role, floating, fused, operand
-from ..spelling import Kind, spells
+from ..spelling import spells
 
 Vector = Lazy | None
 
@@ -145,12 +145,10 @@ _spell_aten("batch_norm", batch_norm)
 _spell_aten("instance_norm", instance_norm)
 
 
-@spells("cumulative_momentum", takes_call=True, kind=Kind.FUSED)
-def cumulative_momentum(call: Callable[..., Tensor], batches: Lazy, like: Lazy) -> Lazy:
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    typed = torch.empty(0, dtype=like.dtype, device="meta")
-    result = Lazy((), dtype, batches.device, (), Role.TORCH, (batches,), writes=(batches,))
-    result.call, result.forced = lambda count: call(count, typed), True
+@spells("cumulative_momentum", takes_call=True)
+def cumulative_momentum(call: Callable[..., Tensor], batches: Lazy) -> Lazy:
+    result = Lazy((), torch.float64, batches.device, (), Role.TORCH, (batches,), call=call)
+    result.writes, result.forced = (batches,), True
     result.reason = "it counts batches for momentum=None"
     return result
 

@@ -1,0 +1,70 @@
+"""The steps of a plan, each a call of torch or of a chain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from cupy_kernels.reductions.ir import Chain, Shape
+
+from .execute import Executor
+
+# A network repeats its blocks, and equal chains need planning only once.
+_executors: "WeakValueDictionary[str, Executor]" = WeakValueDictionary()
+
+
+class Step(NamedTuple):
+    """``registers[writes] = function(*registers[reads])``, after which `frees` are dropped.
+
+    Attributes:
+        writes: a tuple if the function returns one.
+        label, reason: for `explain`: what it is, and why it stays in torch.
+        layouts: for a chain, the strides that its inputs are expected to have, where known.
+    """
+
+    function: Callable[..., Any]
+    reads: tuple[int, ...]
+    writes: int | tuple[int, ...]
+    label: str = ""
+    reason: str = ""
+    frees: tuple[int, ...] = ()
+    layouts: tuple[Shape | None, ...] = ()
+    is_conv: bool = False
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """`writes`, always as a tuple."""
+        return (self.writes,) if isinstance(self.writes, int) else self.writes
+
+
+def executor_of(chain: Chain) -> Executor:
+    """The one executor of all chains that equal this."""
+    executor = Executor(chain)
+    return _executors.setdefault(executor.key, executor)
+
+
+def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
+    """Start compiling the kernels of all steps, forward and backward, side by side."""
+    tensors = {register: value for register, value in given.items() if torch.is_tensor(value)}
+    devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    is_traced = any(
+        type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors.values()
+    )
+    if len(devices) != 1 or is_traced:
+        return
+    trained = {register for register, tensor in tensors.items() if tensor.requires_grad}
+    for step in steps:
+        if torch.is_grad_enabled() and trained.intersection(step.reads):
+            trained.update(step.written)
+        if not isinstance(step.function, Executor) or None in step.layouts:
+            continue
+        blanks = [
+            torch.empty_strided(
+                node.shape, strides or (), dtype=getattr(torch, node.detail), device="meta"
+            ).requires_grad_(read in trained)
+            for node, strides, read in zip(
+                step.function.chain.inputs, step.layouts, step.reads, strict=True
+            )
+        ]
+        step.function.prepare(blanks, *devices)
