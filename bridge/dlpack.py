@@ -63,11 +63,11 @@ def torch_stream() -> Iterator[None]:
     if not torch.cuda.is_available():
         raise RuntimeError("torch_stream needs a CUDA device, and torch finds none")
     stream = torch.cuda.current_stream()
-    with cuda.Device(stream.device_index):
-        with (
-            cuda.Stream.from_external(_Exported(stream)) if stream.cuda_stream else cuda.Stream.null
-        ):
-            yield
+    with (
+        cuda.Device(stream.device_index),
+        cuda.Stream.from_external(_Exported(stream)) if stream.cuda_stream else cuda.Stream.null,
+    ):
+        yield
 
 
 class _Exported:

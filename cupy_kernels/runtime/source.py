@@ -1,7 +1,7 @@
 """Turns a source and its headers into one translation unit.
 
 CuPy's cache key leaves out the contents of included files, so an edited header would run stale
-code. Headers are therefore inlined, with ``#line`` marks that keep errors on the real file and line.
+code. So headers are inlined, with ``#line`` marks that keep errors on the real file and line.
 """
 
 import os

@@ -140,7 +140,8 @@ def _peak(rows: Tensor) -> Tensor:
 
 def _pool(op: str, x: Tensor, window: Window) -> Tensor:
     rank = len(window.kernel)
-    planes = x.reshape(x.shape[:-rank].numel(), 1, *x.shape[-rank:])
+    # Never channels_last, in which torch's CUDA gradient of avg_pool2d mishandles padding.
+    planes = x.reshape(x.shape[:-rank].numel(), *x.shape[-rank:]).contiguous().unsqueeze(1)
     options: list[Any] = [window.kernel, window.stride, window.padding]
     if op == "max_pool":
         options += [window.dilation, window.ceil_mode]

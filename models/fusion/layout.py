@@ -1,7 +1,7 @@
 """The strides and dtypes that eager torch gives its results."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -119,7 +119,8 @@ def eager_result(prototype: Prototype, x: Lazy) -> Result:
         return Result(x.dtype)
     shape = tuple(1 if size == 1 else 2 for size in x.shape)
     strides = dense_strides(shape, dim_order(x.shape, [x.strides]))
-    return _ask(prototype, shape, strides, x.dtype, x.device, autocast)
+    settings = autocast, torch._C._get_cudnn_enabled()
+    return _ask(prototype, shape, strides, x.dtype, x.device, settings)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -129,8 +130,8 @@ def _ask(
     strides: Shape,
     dtype: torch.dtype,
     device: torch.device,
-    autocast: torch.dtype | None,
+    settings: Hashable,
 ) -> Result:
-    """`autocast` is in force already; it is here as part of the cache's key."""
+    """`settings` are in force already; they are here as part of the cache's key."""
     result = prototype(torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(1))
     return Result(result.dtype, tuple(dim_order(result.shape, [result.stride()])))

@@ -184,7 +184,8 @@ def test_only_the_wanted_gradients_are_computed(device):
 
 def test_backward_keeps_only_the_inputs(device):
     inputs = [tensor.requires_grad_() for tensor in random_spline((29, 5), 8, device)]
-    saved = rq_spline(*inputs)[0].grad_fn.saved_tensors
+    y, _ = rq_spline(*inputs)
+    saved = y.grad_fn.saved_tensors
     assert [tensor.data_ptr() for tensor in saved] == [tensor.data_ptr() for tensor in inputs]
 
 

@@ -99,9 +99,12 @@ def _pool(chain, rng, values, smooth):
     kernel = rng.randint(2, min(3, *x.shape[2:]))
     kind = "Avg" if smooth else rng.choice(["Avg", "Max"])
     settings = kernel, rng.randint(1, kernel), rng.randint(0, 1)
-    return chain.layer(
-        getattr(nn, f"{kind}Pool{x.ndim - 2}d")(*settings, ceil_mode=rng.random() < 0.4)
-    )
+    pool = getattr(nn, f"{kind}Pool{x.ndim - 2}d")(*settings, ceil_mode=rng.random() < 0.4)
+    stage = chain.layer(pool)
+    if isinstance(pool, nn.AvgPool2d) and pool.padding:
+        # In channels_last, torch's own CUDA gradient of this is wrong.
+        return lambda m, values: stage(m, [values[-1].contiguous()])
+    return stage
 
 
 def _dims(rng, x):

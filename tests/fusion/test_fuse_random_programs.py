@@ -19,7 +19,8 @@ STATEMENTS = [
     *[lambda m, a, b: a + b, lambda m, a, b: a * b.sigmoid(), lambda m, a, b: a.tanh()] * 2,
     lambda m, a, b: a.mean(-1, keepdim=True),
     lambda m, a, b: a.softmax(1),
-    lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
+    # In channels_last, torch's own CUDA gradient of a padded average pool is wrong.
+    lambda m, a, b: F.avg_pool2d(a.contiguous(), 3, 1, 1),
     lambda m, a, b: a.clone(),
     lambda m, a, b: a.contiguous(),
     lambda m, a, b: a.detach(),

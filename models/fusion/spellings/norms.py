@@ -1,5 +1,6 @@
 """Batch, instance, group, layer and RMS norm."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +18,17 @@ from ..spelling import spells
 Vector = Lazy | None
 
 
-def _batch_norm_prototype(x: Tensor) -> Tensor:
-    ones = x.new_ones(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
-    return F.batch_norm(x, ones, ones, ones, ones)
+@functools.cache
+def _batch_norm_prototype(dtypes: tuple[torch.dtype | None, ...], training: bool) -> Prototype:
+    """Which vectors are given decides between cuDNN and torch's kernel, whose layouts differ."""
+
+    def prototype(x: Tensor) -> Tensor:
+        mean, variance, weight, bias = (
+            None if dtype is None else x.new_ones(x.shape[1], dtype=dtype) for dtype in dtypes
+        )
+        return F.batch_norm(x, mean, variance, weight, bias, training)
+
+    return prototype
 
 
 def _instance_norm_prototype(x: Tensor) -> Tensor:
@@ -95,7 +104,10 @@ def _running_norm(
         builder.updates += updates
         return result
 
-    prototype = _instance_norm_prototype if per_instance else _batch_norm_prototype
+    dtypes = tuple(None if vector is None else vector.dtype for vector in vectors)
+    prototype = (
+        _instance_norm_prototype if per_instance else _batch_norm_prototype(dtypes, training)
+    )
     role = Role.STAGE if training else Role.POINTWISE
     result = _norm(prototype, build, x, vectors, (x.shape[1],), (momentum or 0.0, eps), role)
     if training and running:
