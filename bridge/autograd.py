@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.types import Number
 
-from .modes import emulate, observers, runs_kernels
-from .replay import Call, Replays
+from .modes import emulate, runs_kernels
+from .replay import Replays
 
 _ops: dict[str, "FusedOp"] = {}
 
@@ -24,12 +24,13 @@ class FusedOp:
             second derivatives, forward-mode AD, ``torch.func`` and ``torch.jit.trace``.
         allocate: ``allocate(tensors, options, save)`` returns the empty results and then, if
             ``save``, what else backward needs. It also runs on fake tensors.
-        forward: ``forward(tensors, options, outputs)`` fills them. If one launch was all that it
-            did, it may return the ``replay.Call``, which then stands in for it on like tensors.
+        forward: ``forward(tensors, options, outputs)`` fills them.
         backward: ``backward(tensors, options, kept, grads, needs)`` returns a contiguous gradient
             for each tensor that needs one. ``grads`` may have any strides.
         keep_results: Whether ``kept`` starts with the results.
         results: How many results there are.
+        replay: Whether a pass that only allocates and launches may be repeated from a recording.
+            Its launches must follow from the options and from what ``replay.Likeness`` compares.
     """
 
     def __init__(
@@ -38,10 +39,11 @@ class FusedOp:
         *,
         formula: Callable[..., Sequence[Tensor]],
         allocate: Callable[..., Sequence[Tensor]],
-        forward: Callable[..., Call | None],
+        forward: Callable[..., None],
         backward: Callable[..., Sequence[Tensor | None]],
         keep_results: bool = False,
         results: int = 2,
+        replay: bool = True,
     ) -> None:
         self.name = name
         self.formula = formula
@@ -50,7 +52,7 @@ class FusedOp:
         self.backward = backward
         self.results = results
         self.first_kept = 0 if keep_results else results
-        self.replays = Replays()
+        self.replays = Replays() if replay else None
         _ops[name] = self
 
     def __call__(self, tensors: Sequence[Tensor], options: Sequence[Any] = ()) -> Any:
@@ -68,17 +70,31 @@ class FusedOp:
 
     def launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
         """Allocate the outputs and fill them."""
-        # Observers must see each launch, and a dispatch mode each allocation.
-        watched = observers or torch._C._len_torch_dispatch_stack()
-        if self.replays and not watched:
-            for replay in self.replays.get((tensors[0].shape, options, save), ()):
-                if replayed := replay(tensors):
-                    return replayed
+        if self.replays is None:
+            return self._launch(tensors, options, save)
+        key = tensors[0].shape, options, save
+        return self.replays.run(key, tensors, self._launch, tensors, options, save)
+
+    def _launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
         outputs = self.allocate(tensors, options, save)
-        call = self.forward(tensors, options, outputs)
-        if call and not watched:
-            self.replays.record((tensors[0].shape, options, save), tensors, outputs, call)
+        self.forward(tensors, options, outputs)
         return outputs
+
+    def launch_backward(
+        self,
+        tensors: Sequence[Tensor],
+        options: Sequence[Any],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: tuple[bool, ...],
+    ) -> Sequence[Tensor | None]:
+        """Return the gradients, from the kernels."""
+        arguments = tensors, options, kept, grads, needs
+        with _emulated_if_cpu(tensors[0]):
+            if self.replays is None:
+                return self.backward(*arguments)
+            key = tensors[0].shape, options, needs
+            return self.replays.run(key, (*tensors, *kept, *grads), self.backward, *arguments)
 
     def in_torch(self, tensors: Sequence[Tensor], options: Sequence[Any]) -> Sequence[Tensor]:
         """Run the formula, at the precision that the kernels have: autocast lowers neither."""
@@ -133,9 +149,8 @@ class _Function(torch.autograd.Function):
         batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
         if torch.is_grad_enabled() or batched or needs_formula():
             return None, None, *_formula_backward(op, tensors, ctx.options, grads, needs)
-        with _emulated_if_cpu(tensors[0]):
-            grads = [grad.resolve_neg() for grad in grads]
-            return None, None, *op.backward(tensors, ctx.options, kept, grads, needs)
+        grads = [grad.resolve_neg() for grad in grads]
+        return None, None, *op.launch_backward(tensors, ctx.options, kept, grads, needs)
 
 
 # Function.apply's Python half only prepares for torch.func, which never gets this far.
@@ -183,8 +198,7 @@ def _backward(
     grads: list[Tensor],
     needs: list[bool],
 ) -> list[Tensor]:
-    with _emulated_if_cpu(tensors[0]):
-        found = _ops[name].backward(tensors, tuple(options), kept, grads, tuple(needs))
+    found = _ops[name].launch_backward(tensors, tuple(options), kept, grads, tuple(needs))
     wanted = [grad for grad, need in zip(found, needs, strict=True) if need and grad is not None]
     # Gradients may be slices of one buffer, which a custom op must not return.
     return [grad if grad._base is None else _unshared(grad) for grad in wanted]

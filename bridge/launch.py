@@ -14,7 +14,7 @@ from cupy_kernels.runtime.signature import POINTER, VIEW, Signature
 from cupy_kernels.runtime.source import Define, Source
 
 from . import tensors
-from .modes import Launch, observers, state
+from .modes import Issued, Launch, observers, state
 from .shortcut import make_shortcut
 from .tensors import DTYPE_NAME as DTYPE_NAME
 
@@ -45,6 +45,8 @@ def launch(
             with torch.cuda.device(device):
                 build.launch(device, stream, grid, block, values, shared_mem)
     torch._C._increment_version(written)  # What autograd.graph.increment_version wraps.
+    if state.recorded is not None:
+        state.recorded.append(Issued(kernel, grid, block, shared_mem, values, args))
     if observers:
         where = torch.device("cpu") if device == CPU else torch.device("cuda", device)
         arrays = [arg.array if type(arg) is Strided else arg for arg in args]

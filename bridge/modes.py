@@ -1,9 +1,9 @@
 """Context managers that change where launches run, or watch them."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,9 +26,21 @@ class Launch(NamedTuple):
         return f"{self.name}<<<{self.grid}, {self.block}, {self.shared_mem}>>> on {self.device}"
 
 
+class Issued(NamedTuple):
+    """A launch with its arguments, and the checked values that the kernel got for them."""
+
+    kernel: Kernel
+    grid: Triple
+    block: Triple
+    shared_mem: int
+    values: Sequence[Any]
+    args: Sequence[Any]
+
+
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.emulating = False
+        self.recorded: list[Issued] | None = None
 
 
 state = _ThreadState()

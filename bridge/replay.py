@@ -1,4 +1,4 @@
-"""Repeats an op's launch for tensors that are like the ones it was planned and checked with.
+"""Repeats an op's launches for tensors that are like the ones they were planned and checked with.
 
 At small sizes a call's time goes to reading tensor attributes and to allocating. Here one call of
 torch.compile's C++ guard compares the type, dtype, device, shape, strides and dispatch state of all
@@ -6,99 +6,191 @@ inputs, and its allocator makes the outputs. Only addresses differ between repla
 depends on a tensor's values is kept.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cupy_kernels.runtime.arguments import Strided, bind, extents
+from cupy_kernels.runtime.arguments import extents
+from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU
-from cupy_kernels.runtime.geometry import check_block, check_grid
-from cupy_kernels.runtime.kernel import Plan
-from cupy_kernels.runtime.signature import VIEW
+from cupy_kernels.runtime.signature import POINTER, VIEW
 
 from . import tensors as library
+from .modes import Issued, observers
+from .recording import Recording
 
 _guards: Any = torch._C._dynamo.guards
 
 # Plans may depend on whether an address suits a 128-bit access.
 _ALIGNMENT = 16
 _MOST_KEYS = 256
-_MOST_PER_KEY = 4
+_MOST_PER_KEY = 8
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+Results = Sequence[Tensor | None]
 
 
-class Call(NamedTuple):
-    """A launch that was all that an op's forward did."""
+class Likeness:
+    """All that a plan may depend on: the tensors' kinds, their alignment, and how they overlap."""
 
-    plan: Plan
-    args: Sequence[Any]
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self.same_kinds = guard.check
+        self.device = tensors[0].get_device()
+        spans = list(map(_span, tensors))
+        self.misalignments = [span.start % _ALIGNMENT for span in spans]
+        self.distances = [
+            (i, j, a.start - b.start)
+            for (i, a), (j, b) in itertools.combinations(enumerate(spans), 2)
+            if a.start in b or b.start in a
+        ]
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Return where the tensors start, if nothing else about them has changed."""
+        if not self.same_kinds(*tensors):
+            return None
+        starts = [tensor.data_ptr() for tensor in tensors]
+        if [start % _ALIGNMENT for start in starts] != self.misalignments:
+            return None
+        for i, j, distance in self.distances:
+            if starts[i] - starts[j] != distance:
+                return None
+        return starts
+
+
+class _Step(NamedTuple):
+    issued: Issued
+    build: Build
+    # For each tensor argument: its place among the values, its source, and the bytes into that.
+    slots: list[tuple[int, int, int]]
+    extents: list[tuple[int, int, str]]
 
 
 class Replay:
-    """One checked launch, with its tensors replaced by places among the inputs and outputs."""
+    """Checked launches, with each tensor replaced by a place in an input or an allocation."""
 
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], call: Call) -> None:
-        """Raise ``ValueError`` unless each tensor of ``call`` starts where one of these does."""
-        plan, args = call
-        self.kernel, self.build = plan.kernel, plan.kernel.build
-        self.grid, self.block = check_grid(plan.grid), check_block(plan.block)
-        self.shared_mem = plan.shared_mem
+    def __init__(self, inputs: Sequence[Tensor], recording: Recording, results: Results) -> None:
+        """Raise ``ValueError`` unless allocations and launches were all that happened."""
+        new = recording.allocations
+        spans = list(map(_span, (*inputs, *new)))
+        if recording.computed or not all(spans):
+            raise ValueError("torch did some of the work, or a tensor is empty")
+        if any(tensor.device != inputs[0].device for tensor in (*inputs, *new)):
+            raise ValueError("the tensors are on several devices")
         self.device = inputs[0].get_device()
-        self.values = bind(self.build.signature, args, library)[0]
-        self.extents = extents(self.build.signature, args, library)
-        starts = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
-        if len(set(starts)) < len(starts) or not all(starts) or 0 in self.grid:
-            raise ValueError("the tensors are empty or share memory")
-
-        self.slots, position = [], 0
-        for parameter, arg in zip(self.build.signature.parameters, args, strict=True):
-            if isinstance(arg, (Tensor, Strided)):
-                address = self.values[position]
-                self.slots.append((position, starts.index(address), address % _ALIGNMENT))
-            position += 1 + 2 * parameter.rank if parameter.kind == VIEW else 1
-        self.layouts = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
         self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
-        guard = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.matches = guard.check
+        self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
+        self.steps = [_step(issued, spans, len(inputs)) for issued in recording.launches]
+        self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
 
-    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
-        """Return the outputs, or ``None`` if anything but the addresses has changed."""
+    @property
+    def stale(self) -> bool:
+        """Whether the source of a kernel has been edited."""
+        return any([step.issued.kernel._build is not step.build for step in self.steps])
+
+    def __call__(self, starts: list[int]) -> Results | None:
+        """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
         device = self.device
-        if not self.matches(*inputs) or self.kernel._build is not self.build:
+        if 0 in starts or (device != CPU and device != torch._C._cuda_getDevice()):
             return None
-        if device != CPU and device != torch._C._cuda_getDevice():
-            return None
-        outputs = tuple([self.allocate(*layout) for layout in self.layouts])
-        tensors, values = (*inputs, *outputs), self.values.copy()
-        for position, source, misalignment in self.slots:
-            values[position] = address = tensors[source].data_ptr()
-            if not address or address % _ALIGNMENT != misalignment:
-                return None
-        if device == CPU:
-            moved = zip(self.slots, self.extents, strict=True)
-            buffers = [(values[slot[0]], *extent[1:]) for slot, extent in moved]
-            self.build.emulate(self.grid, self.block, values, self.shared_mem, buffers)
-        else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            self.build.launch(device, stream, self.grid, self.block, values, self.shared_mem)
-        return outputs
+        new = [self.allocate(*layout) for layout in self.layouts]
+        starts += [tensor.data_ptr() for tensor in new]
+        stream = 0 if device == CPU else torch._C._cuda_getCurrentRawStream(device)
+        for (_, grid, block, shared_mem, recorded, _), build, slots, reaches in self.steps:
+            values = list(recorded)
+            for position, source, offset in slots:
+                values[position] = starts[source] + offset
+            if device == CPU:
+                moved = zip(slots, reaches, strict=True)
+                buffers = [(values[slot[0]], *reach[1:]) for slot, reach in moved]
+                build.emulate(grid, block, values, shared_mem, buffers)
+            else:
+                build.launch(device, stream, grid, block, values, shared_mem)
+        return tuple(
+            [
+                None if index is None else new[index].as_strided(*view) if view else new[index]
+                for index, view in self.results
+            ]
+        )
 
 
-class Replays(dict[Any, list[Replay]]):
-    """An op's replays, under keys that tell most of them apart."""
+class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
+    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal."""
 
-    def record(
-        self, key: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], call: Call
-    ) -> None:
-        """Note a call. Its second occurrence makes a replay, so that one-off sizes cost little."""
+    def run(
+        self, key: Hashable, inputs: Sequence[Tensor], function: Callable[..., Results], *args: Any
+    ) -> Any:
+        """Return ``function(*args)``, which depends on nothing but ``key`` and ``inputs``.
+
+        A key's second call is recorded, so that one-off sizes cost little.
+        """
+        # Observers must see each launch, and a dispatch mode each allocation.
+        if observers or torch._C._len_torch_dispatch_stack():
+            return function(*args)
         known = self.get(key)
         if known is None:
             if len(self) >= _MOST_KEYS:
                 self.clear()
             self[key] = []
-        else:
-            try:
-                self[key] = [Replay(inputs, outputs, call), *known[: _MOST_PER_KEY - 1]]
-            except ValueError:
-                return  # It went through a copy or scratch memory.
+            return function(*args)
+        for likeness, replay in known:
+            if starts := likeness.addresses(inputs):
+                if replay and replay.stale:
+                    self[key], replay = [], None
+                return (replay and replay(starts)) or function(*args)
+        if len(known) >= _MOST_PER_KEY or not all(type(t) in _PLAIN for t in inputs):
+            return function(*args)
+        with Recording() as recording:
+            results = function(*args)
+        try:
+            replay = Replay(inputs, recording, results)
+        except ValueError:
+            replay = None
+        known.append((Likeness(inputs), replay))
+        return results
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+    return range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.itemsize)
+
+
+def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
+    """Any span that holds the address will do, since overlapping inputs keep their distance."""
+    for index, span in enumerate(spans):
+        if address in span:
+            return index, address - span.start
+    raise ValueError("a tensor is neither an input nor newly allocated")
+
+
+def _step(issued: Issued, spans: Sequence[range], inputs: int) -> _Step:
+    build, slots, position = issued.kernel.build, [], 0
+    for parameter, arg in zip(build.signature.parameters, issued.args, strict=True):
+        if parameter.kind in (POINTER, VIEW) and arg is not None:
+            source, offset = _locate(issued.values[position], spans)
+            if source < inputs and not parameter.const:
+                raise ValueError("an input is written, which autograd must hear of")
+            slots.append((position, source, offset))
+        position += 1 + 2 * parameter.rank if parameter.kind == VIEW else 1
+    reaches = extents(build.signature, issued.args, library)
+    return _Step(issued._replace(args=()), build, slots, reaches)
+
+
+def _result(
+    result: Tensor | None, new: Sequence[Tensor], spans: Sequence[range]
+) -> tuple[int | None, tuple[Any, ...]]:
+    """Return which allocation holds ``result``, and the arguments that view it there, if any."""
+    if result is None:
+        return None, ()
+    if type(result) is not Tensor:
+        raise ValueError("a result is a tensor subclass")
+    index, _ = _locate(result.data_ptr(), spans)
+    if result.dtype != new[index].dtype:
+        raise ValueError("a result reinterprets its memory")
+    whole = result is new[index]
+    return index, () if whole else (result.shape, result.stride(), result.storage_offset())

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_ALLOCATORS = frozenset(
-    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
-)
+from ..recording import ALLOCATORS
+
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 _DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
@@ -54,7 +53,7 @@ class PoisonedAllocations(TorchDispatchMode):
             with self:
                 return func._op_dk(_ANY_DEVICE, *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        if type(result) is Tensor and func.overloadpacket.__name__ in _ALLOCATORS:
+        if type(result) is Tensor and func.overloadpacket.__name__ in ALLOCATORS:
             result.fill_(poison_value(result.dtype, self._second))
         return result
 

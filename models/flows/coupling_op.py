@@ -8,7 +8,6 @@ from torch import Tensor
 
 from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, device_of, run
-from bridge.replay import Call
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.coupling import AFFINE, parameters_per_element
 from cupy_kernels.flows.spline import Launches, Settings
@@ -127,15 +126,13 @@ def _allocate(tensors: Sequence[Tensor], numbers: Sequence[Any], save: bool) -> 
     return y, log_det, x.new_empty((*shape[:axis], fed, *shape[axis + 1 :]))
 
 
-def _forward(
-    tensors: Sequence[Tensor], numbers: Sequence[Any], outputs: Sequence[Tensor]
-) -> Call | None:
+def _forward(tensors: Sequence[Tensor], numbers: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     operands, options = _unflatten(tensors, numbers)
     order, earlier, *tables = operands[2:]
     y, log_det = outputs[:2]
     feed = outputs[2] if options.fed else None
     inputs = operands.x, operands.parameters, earlier, order, *tables
-    return run_forward(_plan(operands, options), log_det, *inputs, y, log_det, feed)
+    run_forward(_plan(operands, options), log_det, *inputs, y, log_det, feed)
 
 
 def _backward(

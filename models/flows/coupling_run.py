@@ -265,5 +265,10 @@ def _weight_gradients(grad_outputs: Tensor, inputs: Tensor) -> Sequence[Tensor]:
 
 
 _op = FusedOp(
-    "coupling_run", formula=_formula, allocate=_allocate, forward=_forward, backward=_backward
+    "coupling_run",
+    formula=_formula,
+    allocate=_allocate,
+    forward=_forward,
+    backward=_backward,
+    replay=False,
 )

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, device_of, run
-from bridge.replay import Call
 from cupy_kernels.flows.planar_per_sample import PerSamplePlanar, plan
 from cupy_kernels.flows.row_group import MAX_DIM
 
@@ -48,16 +47,14 @@ def _describe(tensors: Sequence[Tensor], inverse: bool) -> tuple[PerSamplePlanar
     return PerSamplePlanar(z.shape[-1], dtype, weight_dtype, inverse, z.ndim - 1, aligned), w, u
 
 
-def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> Call:
+def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
     z, _, _, b = tensors
     eps, inverse = options
     y, log_det, *saved = outputs
     stack, w, u = _describe(tensors, inverse)
     rows = log_det.numel()
     arguments = (dense(z), w, u, b, y, log_det, *(saved or (None, None)), rows, b.shape[-1], eps)
-    sized = plan(stack, rows, device_of(z), False)
-    run(sized, *arguments)
-    return Call(sized, arguments)
+    run(plan(stack, rows, device_of(z), False), *arguments)
 
 
 def _backward(

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, launch, run
-from bridge.replay import Call
 from cupy_kernels.flows import partials, planar
 from cupy_kernels.runtime.device import get_device
 from cupy_kernels.runtime.dtypes import compute_dtype
-from cupy_kernels.runtime.kernel import Plan
 
 from .planar_formula import planar_formula
 from .validation import compute_type
@@ -64,7 +62,7 @@ def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> tuple[
     return (y, log_det, _scratch(z, w.shape[0], log_det.numel())) if save else (y, log_det)
 
 
-def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> Call | None:
+def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
     z, w = tensors[:2]
     eps, inverse = options
     stack, plan = _plan(planar.forward_pass, w.shape, z.dtype, w.dtype, inverse, z.get_device())
@@ -72,9 +70,7 @@ def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tens
     activations = outputs[2] if len(outputs) > 2 else None
     layers = _layers(plan, tensors, eps)
     args = (_as_rows(z, stack.dim), *layers, y, log_det, activations, stack.layers, eps)
-    sized = Plan(plan.kernel, plan.grid(log_det.numel()), plan.block, plan.shared_mem)
-    run(sized, *args)
-    return None if plan.prepare else Call(sized, args)
+    launch(plan.kernel, plan.grid(log_det.numel()), plan.block, args, plan.shared_mem)
 
 
 def _backward(

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, device_of, run
-from bridge.replay import Call
 from cupy_kernels.flows import radial as plans
 from cupy_kernels.flows.partials import sum_plan
 from cupy_kernels.flows.row_group import MAX_DIM
@@ -100,15 +99,13 @@ def _describe(tensors: Sequence[Tensor], inverse: bool) -> tuple[plans.Radial, S
     return plans.Radial(dim, layers, *dtypes, inverse, len(batch), aligned), (center, alpha, beta)
 
 
-def _forward(tensors: Sequence[Tensor], options: tuple[bool], outputs: Sequence[Tensor]) -> Call:
+def _forward(tensors: Sequence[Tensor], options: tuple[bool], outputs: Sequence[Tensor]) -> None:
     z = tensors[0]
     y, log_det, *kept = outputs
     stack, weights = _describe(tensors, *options)
     rows = log_det.numel()
     plan = plans.forward_plan(stack, rows, device_of(z))
-    arguments = (dense(z), *weights, y, log_det, kept[0] if kept else None, rows)
-    run(plan, *arguments)
-    return Call(plan, arguments)
+    run(plan, dense(z), *weights, y, log_det, kept[0] if kept else None, rows)
 
 
 def _backward(

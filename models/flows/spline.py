@@ -10,7 +10,6 @@ from torch import Tensor
 
 from bridge.autograd import FusedOp, is_traced
 from bridge.launch import DTYPE_NAME, run
-from bridge.replay import Call
 from cupy_kernels.flows import spline
 from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Launches, Settings
 from cupy_kernels.runtime.device import get_device
@@ -123,18 +122,16 @@ def apply_spline(
     return y, log_det
 
 
-def run_forward(launches: Launches, log_det: Tensor, *args: Any) -> Call | None:
+def run_forward(launches: Launches, log_det: Tensor, *args: Any) -> None:
     """Launch a forward kernel whose last pointer takes the partial sums of rows that are split."""
     if launches.parts == 1:
-        args = (*args, None, *launches.structs)
-        run(launches.forward, *args)
-        return Call(launches.forward, args)
+        run(launches.forward, *args, None, *launches.structs)
+        return
     partials = log_det.new_empty(
         (*log_det.shape, launches.parts), dtype=compute_type(log_det.dtype)
     )
     run(launches.forward, *args, partials, *launches.structs)
     log_det.copy_(partials.sum(-1))
-    return None
 
 
 def split_packed(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -288,11 +285,9 @@ def _allocate(tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> 
 
 def _forward(
     tensors: Sequence[Tensor], options: tuple[Any, ...], outputs: Sequence[Tensor]
-) -> Call | None:
+) -> None:
     launches, inputs = _plan(tensors, options)
-    call = run_forward(launches, outputs[1], *inputs, *outputs)
-    # A replay would not check that three slices are still neighbours.
-    return None if len(tensors) == 4 and inputs[2] is None else call
+    run_forward(launches, outputs[1], *inputs, *outputs)
 
 
 def _backward(

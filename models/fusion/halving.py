@@ -32,7 +32,8 @@ def halve_large_convs(
         kept: the registers that are read after the steps.
         registers: gives unused registers.
     """
-    result, index = [], 0
+    result: list[Step] = []
+    index = 0
     while index < len(steps):
         run, later = steps[index : index + 3], steps[index + 3 :]
         halves = None

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import bridge
+import models
 from bridge.autograd import FusedOp
 from bridge.launch import run
-from bridge.replay import Call
+from bridge.replay import Replays
 from cupy_kernels import Kernel
 from cupy_kernels.runtime.kernel import Plan, refresh
 from cupy_kernels.runtime.source import Source, override
@@ -16,16 +17,18 @@ __global__ void axpy(ck::View<const float, 1> x, const float* y, float a, float*
 
 
 @pytest.fixture
-def axpy():
+def kernel():
+    return Kernel(Source("<axpy>", SOURCE), "axpy")
+
+
+@pytest.fixture
+def axpy(kernel):
     """An op that has been recorded by its second call, and counts those that were not replays."""
-    kernel = Kernel(Source("<axpy>", SOURCE), "axpy")
 
     def forward(tensors, options, outputs):
         op.planned += 1
         x, y = tensors
-        call = Call(Plan(kernel, 1, len(x)), (x, y.contiguous(), *options, *outputs))
-        run(call.plan, *call.args)
-        return call
+        run(Plan(kernel, 1, len(x)), x, y.contiguous(), *options, *outputs)
 
     op = FusedOp(
         "test_axpy",
@@ -91,6 +94,99 @@ def test_traces_modes_and_edits_are_not_bypassed(axpy, device):
         torch.testing.assert_close(axpy((x, y), (2.0,))[0], 2 * x - y)
     finally:
         override("<axpy>", None)
+
+
+def replayed(function, draw, calls=5):
+    """Compare calls through `Replays` with plain ones, and count those that were replays."""
+    replays, planned = Replays(), []
+
+    def counted(*inputs):
+        planned.append(None)
+        return function(*inputs)
+
+    for call in range(calls):
+        inputs = draw(call)
+        found = replays.run("key", inputs, counted, *inputs)
+        torch.testing.assert_close(tuple(found), tuple(function(*inputs)), check_stride=True)
+    return calls - len(planned)
+
+
+def test_scratch_views_and_missing_results_are_replayed(kernel, device):
+    def twice(x, y):
+        scratch, both = x.new_empty(8), x.new_empty(2, 8)
+        kernel_plan = Plan(kernel, 1, 8)
+        run(kernel_plan, x[4:], y, 2.0, scratch)
+        run(kernel_plan, scratch, y, 3.0, both[0])
+        run(kernel_plan, both[0], scratch, 4.0, both[1])
+        return both[1].view(2, 4).T, None, both
+
+    def draw(call):
+        return torch.randn(12, device=device), torch.randn(8, device=device)
+
+    assert replayed(twice, draw) == 3
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("aside", ["torch op", "copy", "outside tensor", "input returned"])
+def test_what_a_replay_would_miss_is_never_replayed(kernel, device, aside, inference):
+    outside = torch.empty(8, device=device)
+
+    def function(x, y):
+        out = x.new_empty(8)
+        first = {"copy": y.view(2, 4).T.reshape(-1), "outside tensor": outside}
+        run(Plan(kernel, 1, 8), first[aside], y, 2.0, out)
+        return (out,)
+
+    def afterwards(x, y):
+        out = x.new_empty(8)
+        run(Plan(kernel, 1, 8), x, y, 2.0, out)
+        return (out.neg_(),) if aside == "torch op" else (out, x)
+
+    def draw(call):
+        outside.normal_()
+        return torch.randn(8, device=device), torch.randn(8, device=device)
+
+    with torch.inference_mode(inference):
+        chosen = function if aside in ("copy", "outside tensor") else afterwards
+        assert replayed(chosen, draw) == 0
+
+
+def test_a_write_to_an_input_is_never_replayed(kernel, device):
+    x, y, out = (torch.randn(8, device=device) for _ in range(3))
+    replays = Replays()
+    for call in range(1, 5):
+        replays.run("key", (x, y, out), lambda: run(Plan(kernel, 1, 8), x, y, 2.0, out) or [None])
+        assert out._version == call
+
+
+def test_inputs_that_overlapped_must_keep_their_distance(kernel, device):
+    def function(x, y):
+        out = x.new_empty(8)
+        run(Plan(kernel, 1, 8), x, y, 2.0, out)
+        return (out,)
+
+    def draw(call):
+        first, second = (torch.randn(16, device=device) for _ in range(2))
+        return first[:8], [first[4:12], first[4:12], first[4:12], first[:8], second[:8]][call]
+
+    assert replayed(function, draw) == 1
+
+
+@pytest.mark.parametrize("kind", [models.PlanarFlow, models.RadialFlow, models.SylvesterFlow])
+def test_a_flow_replays_its_training_step_bit_for_bit(kind, device, monkeypatch):
+    flow = kind(8, 3).to(device)
+
+    def step(z):
+        y, log_det = flow(z.requires_grad_())
+        leaves = [z, *flow.parameters()]
+        return y, log_det, torch.autograd.grad((y, log_det), leaves, (z.cos(), z[:, 0].sin()))
+
+    batches = [torch.randn(21, 8, device=device) for _ in range(3)]
+    with bridge.trace():
+        expected = step(batches[2])
+    step(batches[0]), step(batches[1])
+    monkeypatch.setattr("bridge.launch.check_grid", None)  # No checked launch can run now.
+    torch.testing.assert_close(step(batches[2]), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
