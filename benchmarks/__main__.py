@@ -17,9 +17,11 @@ from bridge.workbench.tables import text_table
 from cupy_kernels.runtime.cache import write_atomically
 from cupy_kernels.runtime.installation import installed_wheels
 
-from .harness import Figure, Row, Workers, load_section
+from .harness import Figure, Row, load_section
+from .workers import run_jobs
 
-SECTIONS = ("planar", "stacks", "splines", "reductions", "blocks", "training", "workbench")
+# The last two use the profiler, which slows the later launches of a process.
+SECTIONS = ("planar", "stacks", "splines", "workbench", "reductions", "blocks", "training")
 HERE = Path(__file__).parent
 
 
@@ -54,13 +56,11 @@ def current_commit() -> str:
     return done.stdout.strip() or "unknown"
 
 
-def merge(path: Path, run: dict[str, Any], section: str, name: str, row: Row) -> dict[str, Row]:
-    """Add a row to the results on disk, and return all the rows of its section."""
+def merge(path: Path, run: dict[str, Any], section: str, name: str, row: Row) -> None:
+    """Add a row to the results on disk."""
     results = read_results(path, run)
-    rows: dict[str, Row] = results["sections"].setdefault(section, {})
-    rows[name] = row
+    results["sections"].setdefault(section, {})[name] = row
     write_atomically(path, json.dumps(results, indent=1, ensure_ascii=False).encode())
-    return rows
 
 
 def read_results(path: Path, run: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +92,9 @@ def show_figure(figure: Figure) -> list[str]:
 
 def print_section(section: str, rows: dict[str, Row]) -> None:
     """Print one table for each set of columns, and then the figures."""
-    passed = {name: row for name, row in rows.items() if "error" not in row}
+    order = {name: index for index, name in enumerate(load_section(section).CASES)}
+    names = sorted(rows, key=lambda name: order.get(name, len(order)))
+    passed = {name: rows[name] for name in names if "error" not in rows[name]}
     for columns in dict.fromkeys(tuple(row) for row in passed.values()):
         alike = {name: row for name, row in passed.items() if tuple(row) == columns}
         lines = [[name, *map(show, row.values())] for name, row in alike.items()]
@@ -109,27 +111,27 @@ def main() -> int:
     run = {"commit": commit, "card": card, **versions}
     path = arguments.output or HERE / "results" / f"{commit}-{card.replace(' ', '-')}.json"
     read_results(path, run)
-    chosen = {
-        section: names
-        for section in arguments.sections or SECTIONS
-        if (names := [n for n in load_section(section).CASES if re.search(arguments.only, n)])
-    }
-    if not chosen:
+    jobs = [
+        (section, name)
+        for section in SECTIONS
+        if section in (arguments.sections or SECTIONS)
+        for name in load_section(section).CASES
+        if re.search(arguments.only, name)
+    ]
+    if not jobs:
         sys.exit(f"no case matches --only {arguments.only!r}")
     print(", ".join(f"{key} {value}" for key, value in run.items()))
 
     failed, started = False, time.monotonic()
-    workers = Workers(max(1, min(arguments.workers, max(map(len, chosen.values())))))
-    try:
-        for section, names in chosen.items():
-            for name, row in workers.run(section, names):
-                rows = merge(path, run, section, name, row)
-                failed |= "error" in row
-                outcome = f"FAILED\n{row['error']}" if "error" in row else "done"
-                print(f"[{time.monotonic() - started:4.0f} s] {name}: {outcome}", file=sys.stderr)
-            print_section(section, rows)
-    finally:
-        workers.close()
+    for (section, name), row in run_jobs(jobs, max(1, arguments.workers)):
+        merge(path, run, section, name, row)
+        failed |= "error" in row or row.get("accurate") is False
+        outcome = f"FAILED\n{row['error']}" if "error" in row else "done"
+        print(
+            f"[{time.monotonic() - started:4.0f} s] {section}, {name}: {outcome}", file=sys.stderr
+        )
+    for section in dict(jobs):
+        print_section(section, read_results(path, run)["sections"][section])
     print(f"wrote {path}")
     return int(failed)
 

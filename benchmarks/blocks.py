@@ -20,10 +20,9 @@ import models
 
 from . import blocks_measure as measure
 from .blocks_table import TASKS
-from .cold_start import first_call_seconds
-from .harness import Case, Figure, Row
+from .cold_start import first_call
+from .harness import Case, Figure, Row, patiently
 
-WORKERS = 16
 # One block of each pattern, with those that need the most kernels.
 COLD_TASKS = (1, 3, 6, 11, 36, 38, 65, 79)
 
@@ -60,21 +59,25 @@ def load(workload: Workload) -> tuple[nn.Module, list[Any]]:
 
 
 def _forward(workload: Workload) -> Callable[[], Row]:
-    module, inputs = measure.patiently(lambda: load(workload))
-    measure.patiently(lambda: measure.check(module, inputs, grad=False))
-    strict = measure.patiently(lambda: measure.is_strict(module, inputs))
+    module, inputs = patiently(lambda: load(workload))
+    accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=False))
+    strict = patiently(lambda: measure.is_strict(module, inputs))
     sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
     calls: dict[str, Callable[[], Any]] = {
         name: torch.no_grad()(functools.partial(side, *inputs)) for name, side in sides.items()
     }
-    measure.patiently(lambda: measure.passes(calls["ours"], repeats=1))
-    measure.patiently(calls["compile"])
+    patiently(lambda: measure.passes(calls["ours"], repeats=1))
+    patiently(calls["compile"])
+    distance = patiently(lambda: measure.disagreement(calls["ours"], calls["eager"]))
+    assert distance < measure.TF32_AGREEMENT, f"at full size we are {distance} from eager"
 
     def run() -> Row:
-        distance = measure.disagreement(calls["ours"], calls["eager"])
-        assert distance < measure.TF32_AGREEMENT, f"at full size we are {distance} from eager"
         shares = measure.large_shares(measure.passes(calls["ours"]))
-        return measure.compare(calls) | {"strict": strict, "passes / copy": shares}
+        return measure.compare(calls) | {
+            "strict": strict,
+            "accurate": accurate,
+            "passes / copy": shares,
+        }
 
     return run
 
@@ -86,8 +89,8 @@ def _cold(number: int) -> Callable[[], Row]:
         "x = torch.randn(task.shape, device='cuda')\n"
         "with torch.no_grad(): module(x[:2])  # Loads cuDNN, as any other side would."
     )
-    seconds = first_call_seconds(setup, "models.fuse(module)(x)")
-    return lambda: {"first call s": seconds}
+    seconds = first_call(setup, "models.fuse(module)(x)")
+    return lambda: {"first call s": seconds()}
 
 
 CASES: dict[str, Case] = {
@@ -104,6 +107,7 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
         over_compile = [row["over compile"] for row in timed]
         figures += [
             Figure("blocks that pass strict=True", sum(r["strict"] for r in timed), len(timed), ""),
+            Figure("and the accuracy rule", sum(r["accurate"] for r in timed), len(timed), ""),
             Figure("over torch.compile, geometric mean", geometric_mean(over_compile), 1.2),
             Figure(
                 "over eager, geometric mean", geometric_mean(r["over eager"] for r in timed), 2.3

@@ -1,9 +1,8 @@
 """Checks and times one module fused, in eager torch and under torch.compile."""
 
 import copy
-import random
 import statistics
-import time
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ CHECKED_BATCH = 2
 LARGE_PASS = 256e6
 # At full size both sides run their conv in TF32, each with the algorithm for its layout.
 TF32_AGREEMENT = 5e-3
-_ATTEMPTS = 20
 
 
 class Pass(NamedTuple):
@@ -92,6 +90,16 @@ def check(module: nn.Module, inputs: Sequence[Any], grad: bool) -> None:
         bridge.check(models.fuse(module), module, *few, grad=grad, repeatable=False)
 
 
+def is_accurate(module: nn.Module, inputs: Sequence[Any], grad: bool) -> bool:
+    """Whether `check` passes. Its report is printed if not."""
+    try:
+        check(module, inputs, grad)
+    except AssertionError as report:
+        print(f"{module}\n{report}", file=sys.stderr)
+        return False
+    return True
+
+
 def disagreement(ours: Callable[[], Tensor], eager: Callable[[], Tensor]) -> float:
     """The relative L2 distance of two results, with the same random numbers."""
     torch.manual_seed(0)
@@ -108,21 +116,6 @@ def is_strict(module: nn.Module, inputs: Sequence[Any]) -> bool:
     except models.FusionError:
         return False
     return True
-
-
-def patiently(call: Callable[[], Any]) -> Any:
-    """Call, waiting if the other workers hold the GPU's memory, and then give ours back."""
-    for attempt in range(_ATTEMPTS):
-        try:
-            return call()
-        except Exception as error:  # torch.compile and cuDNN wrap it in their own errors.
-            if "out of memory" not in str(error) or attempt == _ATTEMPTS - 1:
-                raise
-        finally:
-            torch.cuda.empty_cache()
-        torch.cuda.empty_cache()
-        time.sleep(random.uniform(0.2, 1.5))
-    return None
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

@@ -16,7 +16,7 @@ import bridge
 import models
 from examples.plain_planar import PlainPlanarFlow, check_planar
 
-from .cold_start import first_call_seconds
+from .cold_start import first_call
 from .harness import Case, Figure, Row
 
 SMALL = 1024
@@ -85,13 +85,21 @@ def _training(rows: int) -> Callable[[], Row]:
         return lambda: torch.autograd.grad(module(z), leaves, upstream)
 
     steps = {name: step(module) for name, module in {"ours": flow, **_peers(plain, rows)}.items()}
+    if rows == SMALL:
+        # What any step costs: autograd's hand-over to its device thread, and two tiny kernels.
+        steps["one torch op"] = lambda: torch.autograd.grad(-z, z, upstream[0])
     for run in [*steps.values()] * 3:
         run()
     _check(flow, z, grad=True)
 
     def measure() -> Row:
-        times = bridge.bench(steps, warmup=1)
-        return {**_times(times), "speedup": times["compile"].median / times["ours"].median}
+        times = bridge.bench(steps, warmup=2, seconds=0.15)
+        row = {**_times(times), "speedup": times["compile"].median / times["ours"].median}
+        if rows == SMALL:
+            with torch.autograd.set_multithreading_enabled(False):
+                rivals = {f"{name}, one thread": steps[name] for name in ("ours", "compile")}
+                row |= _times(bridge.bench(rivals, seconds=0.15))
+        return row
 
     return measure
 
@@ -127,19 +135,19 @@ def _host() -> Callable[[], Row]:
     a, b, out = torch.randn(3, 1024, device="cuda")
     add(4, 256, (a, b, out, 1024))
     torch.testing.assert_close(out, a + b)
+    setup = "import models; flow = models.PlanarFlow(32, 8).cuda()"
+    seconds = first_call(f"{setup}; z = torch.randn(1024, 32, device='cuda')", "flow(z)")
 
     def measure() -> Row:
         calls = {"launch": lambda: add(4, 256, (a, b, out, 1024)), "add": lambda: torch.add(a, b)}
-        setup = "import models; flow = models.PlanarFlow(32, 8).cuda()"
-        setup += "; z = torch.randn(1024, 32, device='cuda')"
         times = _times(bridge.bench(calls, seconds=0.2))
-        return {**times, "first call s": first_call_seconds(setup, "flow(z)")}
+        return {**times, "first call s": seconds()}
 
     return measure
 
 
 def _cases() -> dict[str, Case]:
-    """Those that take longest to compile come first, to share a wave of workers."""
+    """Those that take longest to compile come first."""
     cases: dict[str, Case] = {}
     if path := os.environ.get("BENCH_MODEL"):
         cases["ModelNew"] = functools.partial(_other_model, path)

@@ -13,7 +13,6 @@ from models import functional
 
 from .harness import Case, Figure, Row
 
-WORKERS = 12
 ELEMENTS = 2**27
 LENGTHS = (64, 256, 1024, 4096, 16384, 65536, 262144)
 # The float64 reference of a few rows takes little memory, and their kernels are the same.
@@ -39,11 +38,12 @@ def _case(op: str, length: int) -> Callable[[], Row]:
     bridge.check(ours, eager, x[: CHECKED_ELEMENTS // length], *affine)
     sides = {"ours": ours, "eager": eager, "compile": torch.compile(eager)}
     sides["compile"](x, *affine)
+    expected = eager(x, *affine)
+    assert (ours(x, *affine) - expected).norm() < 1e-5 * expected.norm()
+    moved = x.nbytes + expected.nbytes
 
     def run() -> Row:
-        expected = eager(x, *affine)
-        assert (ours(x, *affine) - expected).norm() < 1e-5 * expected.norm()
-        times = bridge.bench(sides, x, *affine, bytes_moved=x.nbytes + expected.nbytes)
+        times = bridge.bench(sides, x, *affine, bytes_moved=moved)
         row: Row = {f"{name} us": times[name].median for name in sides}
         row |= {f"over {peer}": row[f"{peer} us"] / row["ours us"] for peer in ("eager", "compile")}
         return row | {"% of copy": 100 * (times["ours"].bandwidth or 0)}

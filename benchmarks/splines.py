@@ -22,7 +22,6 @@ LAYERS, HIDDEN = 30, (256, 256)
 # stretch of the flow. The peer pays for entering each; inside a CUDA graph that costs nothing.
 LAYERS_PER_GRAPH = 1
 RIVALS = ("ours", "compiled")
-WORKERS = 8
 
 
 def our_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,14 +63,15 @@ def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], 
             train(side)
             with torch.no_grad():
                 side(*inputs)
+    bridge.check(our_spline, zuko_spline, *[tensor[:SMALL] for tensor in inputs], grad=True)
+    with torch.no_grad():
+        last = [tensor[-SMALL:] for tensor in inputs]
+        exact = zuko_spline(*[tensor.double() for tensor in last])
+        ours = tuple(result[-SMALL:] for result in our_spline(*inputs))
+        bridge.check_tensors(ours, exact, zuko_spline(*last))
 
     def measure() -> Row:
-        bridge.check(our_spline, zuko_spline, *[tensor[:SMALL] for tensor in inputs], grad=True)
         with torch.no_grad():
-            last = [tensor[-SMALL:] for tensor in inputs]
-            exact = zuko_spline(*[tensor.double() for tensor in last])
-            ours = tuple(result[-SMALL:] for result in our_spline(*inputs))
-            bridge.check_tensors(ours, exact, zuko_spline(*last))
             forward = bridge.bench(sides, *inputs)
         both = bridge.bench({name: partial(train, side) for name, side in sides.items()})
         row: Row = {f"{name} forward us": forward[name].median for name in sides}

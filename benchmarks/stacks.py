@@ -18,7 +18,6 @@ from models.flows.sylvester import sylvester_flow
 from . import stack_formulas
 from .harness import Case, Figure, Row
 
-WORKERS = 10
 LAYERS = 8
 REFLECTIONS = 8
 CHECKED_ROWS = 4096
@@ -111,9 +110,11 @@ def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
     # CUDA graphs are recorded on the second call and replayed from the third.
     for run in [*steps.values()] * 3:
         run()
+    _check(stack, tensors)
+    with torch.no_grad():
+        stack.ours(*tensors, inverse=True)
 
     def measure() -> Row:
-        _check(stack, tensors)
         times = bridge.bench(steps, warmup=1, seconds=0.1)
         with torch.no_grad():
             directions: dict[str, Function] = {

@@ -18,11 +18,10 @@ import models
 
 from . import blocks
 from . import blocks_measure as measure
-from .cold_start import first_call_seconds
-from .harness import Case, Figure, Row
+from .cold_start import first_call
+from .harness import Case, Figure, Row, patiently
 from .networks import UNet, resnet
 
-WORKERS = 16
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "ResNet-50": (resnet, (256, 3, 224, 224)),
     "U-Net": (UNet, (16, 3, 256, 256)),
@@ -31,8 +30,8 @@ LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last
 
 
 def _block(workload: blocks.Workload) -> Callable[[], Row]:
-    module, inputs = measure.patiently(lambda: blocks.load(workload))
-    measure.patiently(lambda: measure.check(module, inputs, grad=True))
+    module, inputs = patiently(lambda: blocks.load(workload))
+    accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=True))
     leaves = [x.requires_grad_() for x in inputs if torch.is_tensor(x) and x.is_floating_point()]
     leaves += module.parameters()
     upstream: list[Tensor] = []
@@ -44,15 +43,16 @@ def _block(workload: blocks.Workload) -> Callable[[], Row]:
 
     sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
     calls: dict[str, Callable[[], Any]] = {n: functools.partial(step, s) for n, s in sides.items()}
-    for name in ("ours", "compile"):
-        measure.patiently(calls[name])
+    for warm_up in (lambda: measure.passes(calls["ours"], 1), calls["eager"], calls["compile"]):
+        patiently(warm_up)
         upstream.clear()  # It is as large as the output, and the other workers need the room.
+        torch.cuda.empty_cache()
 
     def run() -> Row:
         with bridge.trace() as forward:
             sides["ours"](*inputs)
         shares = measure.large_shares(measure.passes(calls["ours"])[len(forward) :])
-        return measure.compare(calls) | {"backward passes / copy": shares}
+        return measure.compare(calls) | {"accurate": accurate, "backward passes / copy": shares}
 
     return run
 
@@ -87,7 +87,7 @@ def _network(name: str, layout: str) -> Callable[[], Row]:
     steps: dict[str, Callable[[], Any]] = {
         side: training_step(name, layout, wrap) for side, wrap in wraps.items()
     }
-    losses = {side: measure.patiently(step) for side, step in steps.items()}
+    losses = {side: patiently(step) for side, step in steps.items()}
 
     def run() -> Row:
         torch.testing.assert_close(losses["ours"], losses["eager"], rtol=2**-6, atol=0)
@@ -99,14 +99,12 @@ def _network(name: str, layout: str) -> Callable[[], Row]:
 def _first_step(wrap: str) -> Callable[[], Row]:
     """As a user meets it: a new process, empty caches, and torch's default of compile threads."""
     setup = (
-        "import os, tempfile\nos.environ.pop('TORCHINDUCTOR_COMPILE_THREADS', None)\n"
-        "folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)\n"
-        "os.environ['TORCHINDUCTOR_CACHE_DIR'] = os.environ['TRITON_CACHE_DIR'] = folder.name\n"
         "import models\nfrom benchmarks.training import training_step\n"
         "training_step('ResNet-50', 'channels_last', lambda m: m)()  # Loads cuDNN.\n"
         f"step = torch.enable_grad()(training_step('ResNet-50', 'channels_last', {wrap}))"
     )
-    return lambda: {"first step s": first_call_seconds(setup, "step()")}
+    seconds = first_call(setup, "step()")
+    return lambda: {"first step s": seconds()}
 
 
 CASES: dict[str, Case] = {
@@ -126,8 +124,10 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
     figures = []
     if timed := [row for row in rows.values() if "backward passes / copy" in row]:
         over_compile = [row["over compile"] for row in timed]
+        accurate = sum(row["accurate"] for row in timed)
         memory = geometric_mean(row["memory / eager"] for row in timed)
         figures += [
+            Figure("blocks that pass the accuracy rule", accurate, len(timed), ""),
             Figure("blocks over torch.compile, geometric mean", geometric_mean(over_compile), 1.15),
             Figure("blocks over torch.compile, worst", min(over_compile), 0.9),
             Figure(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fuse_support import PLACE, assert_alike, channels_last, check_fused, net, randn
 from torch import nn
 
+import bridge
 import models
 
 
@@ -251,3 +252,13 @@ def test_std_of_a_constant_has_torchs_gradient():
     x = torch.ones(2, 4, device=PLACE, requires_grad=True)
     models.fuse(net(lambda m, x: x.std(1)), strict=True)(x).sum().backward()
     assert x.grad.eq(0).all()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_padded_average_pool_has_the_right_gradient_in_channels_last(create_graph, device):
+    """The reference runs in NCHW, since torch's CUDA kernel for channels_last errs here."""
+    pool, x = nn.AvgPool2d(3, 2, 1), randn(2, 4, 7, 9, device=device, requires_grad=True)
+    upstream = torch.randn_like(pool(x))
+    ours = models.fuse(pool, strict=True)(channels_last(x))
+    found = torch.autograd.grad(ours, x, channels_last(upstream), create_graph=create_graph)
+    bridge.check_tensors(found[0], torch.autograd.grad(pool(x.double()), x, upstream)[0].double())
