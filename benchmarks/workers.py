@@ -90,7 +90,7 @@ def run_jobs(
                     if waiting and "error" not in row:  # A fault ends a CUDA context for good.
                         employ(worker)
                     else:
-                        worker.signal(signal.SIGKILL)
+                        worker.pipe.close()
                     yield job, row
     finally:
         for worker in busy:
