@@ -50,7 +50,7 @@ class Likeness:
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
         """Return where the tensors start, if nothing else about them has changed."""
-        if not self.same_kinds(*tensors):
+        if len(tensors) != len(self.misalignments) or not self.same_kinds(*tensors):
             return None
         starts = [tensor.data_ptr() for tensor in tensors]
         if [start % _ALIGNMENT for start in starts] != self.misalignments:

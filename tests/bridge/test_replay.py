@@ -151,6 +151,18 @@ def test_what_a_replay_would_miss_is_never_replayed(kernel, device, aside, infer
         assert replayed(chosen, draw) == 0
 
 
+def test_the_number_of_inputs_may_change(kernel, device):
+    def function(x, *others):
+        out = x.new_empty(8)
+        run(Plan(kernel, 1, 8), x, (x, *others)[-1], 2.0, out)
+        return (out,)
+
+    def draw(call):
+        return [torch.randn(8, device=device) for _ in range(1 + call % 2)]
+
+    assert replayed(function, draw) == 2
+
+
 def test_a_write_to_an_input_is_never_replayed(kernel, device):
     x, y, out = (torch.randn(8, device=device) for _ in range(3))
     replays = Replays()
