@@ -123,7 +123,6 @@ def check_program(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
-def test_random_programs(first, monkeypatch):
-    monkeypatch.setattr("models.fusion.execute.runs_kernels", lambda tensor: False)
+def test_random_programs(first, planning_only):
     for seed in range(first, first + 50):
         check_program(seed)

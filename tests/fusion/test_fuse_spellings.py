@@ -196,9 +196,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_layouts_and_dtypes_are_eagers(name, monkeypatch):
-    """Only the planning is under test, so the chains run as formulas on a GPU too."""
-    monkeypatch.setattr("models.fusion.execute.runs_kernels", lambda tensor: False)
+def test_layouts_and_dtypes_are_eagers(name, planning_only):
     module, x = build(name), randn(3, 4, 6, 7)
     fused = models.fuse(module, strict=True)
     layouts = [channels_last(x), x.mT.contiguous().mT, randn(3, 4, 6, 14)[..., ::2]]
