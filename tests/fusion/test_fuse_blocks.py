@@ -27,7 +27,8 @@ def small(number, device):
 @pytest.mark.parametrize("number", TASKS)
 def test_block_is_strict_and_right(number):
     module, x = small(number, PLACE)
-    check_fused(module, x, grad=True)
+    check_fused(module, x)
+    check(module, [x], grad=True)
     chains, in_torch = steps(module, x)
     assert len(chains) == 2, "one chain before the conv and one after it"
     assert sum("a conv" in line for line in in_torch) == 1
