@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -61,13 +61,17 @@ class Generated(NamedTuple):
     numbers: np.void
 
 
-def generate(geometry: Geometry, counters: list[Buffer], backwards: bool) -> Generated:
-    return _Writer(geometry).finish(counters, backwards)
+def generate(
+    geometry: Geometry, counters: list[Buffer], backwards: bool, homes: Mapping[Buffer, Buffer]
+) -> Generated:
+    """An output in `homes` lies in that input. The two share a pointer, as `__restrict__` needs."""
+    return _Writer(geometry, homes).finish(counters, backwards)
 
 
 class _Writer:
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, homes: Mapping[Buffer, Buffer]) -> None:
         self.geometry = geometry
+        self.homes = homes
         self.grouping = geometry.grouping
         self.trace = geometry.grouping.trace
         self.names: dict[Value, str] = {}
@@ -96,7 +100,7 @@ class _Writer:
             self._write(target, result)
         self.lines[AFTER].extend(f"count_launch({self._pointer(counter)});" for counter in counters)
 
-        written = {*counters, *(target.buffer for target in self.trace.targets)}
+        written = {*counters, *(self.homes.get(t.buffer, t.buffer) for t in self.trace.targets)}
         parameters = [
             f"{'' if buffer in written else 'const '}{C_TYPE[buffer.dtype]}* __restrict__ {name}"
             for buffer, name in self.pointers.items()
@@ -289,6 +293,7 @@ class _Writer:
         return f"{'-' * (node.detail < 0)}infinity<Real>()"
 
     def _pointer(self, buffer: Buffer) -> str:
+        buffer = self.homes.get(buffer, buffer)
         return self.pointers.setdefault(buffer, f"{buffer.role}{len(self.pointers)}")
 
     def _address(self, buffer: Buffer, word: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..runtime.device import Device
 from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
-from .memory import Target
+from .memory import Buffer, Target
 from .tiling import WARP, choose_tiling
 from .trace import Value
 from .work import is_turned, leading, longest_pack, state_size, work_of
@@ -135,6 +135,19 @@ class Geometry:
         assert operand.buffer is not None
         run = min(longest_pack(operand, self.grouping.outer), max(1, 4 // operand.buffer.itemsize))
         return math.gcd(run, self.tiling.tile[Y])
+
+    def may_overwrite(self, source: Buffer, target: Target) -> bool:
+        """Whether each element of `source` is read only by the thread that writes the target's.
+
+        Threads past the edge also read it, but nothing comes of what they compute.
+        """
+        written = self.writes[target]
+        reads = [operand for operand in self.grouping.reads.values() if operand.buffer is source]
+        return (
+            not (self.tiling.overlap or self.turn_run(written))
+            and all(axis in written.strides for axis in self.grouping.order if axis.size > 1)
+            and all(read.strides == written.strides and not read.steps for read in reads)
+        )
 
     def _cluster_size(self) -> int:
         """How many blocks share a resident line along x."""

@@ -15,6 +15,7 @@ from ..runtime.device import Device
 from ..runtime.kernel import Kernel, Plan
 from ..runtime.source import Source
 from .generate import generate
+from .geometry import Geometry
 from .ir import Chain, Node, Shape, dense_strides
 from .memory import Buffer, Stored, Target
 from .schedule import best_schedule
@@ -43,19 +44,28 @@ class Step(NamedTuple):
 
 
 class ChainPlan(NamedTuple):
-    """`buffers` holds the inputs, then the outputs, then scratch. `kept` indexes it too."""
+    """`buffers` holds the inputs, then the outputs, then scratch. `kept` indexes it too.
+
+    `overwritten` gives, for each output that needs no memory of its own, the input that it lies in.
+    """
 
     buffers: list[Buffer]
     steps: list[Step]
     kept: list[int]
+    overwritten: dict[int, int]
 
 
 def plan_chain(
-    chain: Chain, layouts: Sequence[Layout], device: Device, keep: Sequence[Node] = ()
+    chain: Chain,
+    layouts: Sequence[Layout],
+    device: Device,
+    keep: Sequence[Node] = (),
+    spare: Sequence[int] = (),
 ) -> ChainPlan:
     """Plans a chain of non-empty tensors, and the storing of the nodes in `keep`. Compiles nothing.
 
-    An input may be any node, such as a statistic that another plan kept.
+    An input may be any node, such as a statistic that another plan kept. An output may be written
+    over one of the inputs `spare`, which nothing else may share memory with.
     """
     inputs = {
         node: Buffer("in", node.shape, chain.stored_dtype(node), *layout)
@@ -76,10 +86,12 @@ def plan_chain(
     slots: dict[Buffer, int] = {}
     for buffer in (*inputs.values(), *(target.buffer for target in outputs)):
         slots[buffer] = len(slots)
+    homes = _homes(schedule.kernels, outputs, [inputs[chain.inputs[index]] for index in spare])
     steps, backwards = [], True
     for geometry in schedule.kernels:
         is_last = geometry is schedule.kernels[-1]
-        code = generate(geometry, [inputs[node] for node in chain.counters if is_last], backwards)
+        counters = [inputs[node] for node in chain.counters if is_last]
+        code = generate(geometry, counters, backwards, homes)
         # Each large pass starts where the one before it ended, which is still in the L2 cache.
         if not geometry.grouping.trace.merges:
             backwards = not backwards
@@ -88,7 +100,34 @@ def plan_chain(
         used = tuple(slots.setdefault(buffer, len(slots)) for buffer in code.buffers)
         steps.append(Step(plan, used, code.numbers, code.summary))
     kept = [slots[schedule.memory.stored[node].buffer] for node in keep]
-    return ChainPlan(list(slots), steps, kept)
+    return ChainPlan(list(slots), steps, kept, {slots[new]: slots[homes[new]] for new in homes})
+
+
+def _homes(
+    kernels: Sequence[Geometry], outputs: Sequence[Target], spare: Sequence[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Pairs spare inputs with like outputs that are written as they are last read, or later."""
+    homes: dict[Buffer, Buffer] = {}
+    for old in spare:
+        for kernel in reversed(kernels):
+            is_read = old in kernel.grouping.trace.reads
+            fitting = [
+                target.buffer
+                for target in outputs
+                if target in kernel.writes
+                and target.buffer not in homes
+                and _form(target.buffer) == _form(old)
+                and (not is_read or kernel.may_overwrite(old, target))
+            ]
+            if fitting:
+                homes[fitting[0]] = old
+            if fitting or is_read:
+                break
+    return homes
+
+
+def _form(buffer: Buffer) -> tuple[object, ...]:
+    return buffer.shape, buffer.dtype, buffer.strides, buffer.alignment
 
 
 def start_compiling(plan: ChainPlan, device: Device) -> None:

@@ -23,10 +23,13 @@ from .execute_plan import Launcher, Signature, expected_signature, layout_of, si
 
 
 class Executor:
-    """A chain as a differentiable function of its inputs. Keep it: it caches its launch plans."""
+    """A chain as a differentiable function of its inputs. Keep it: it caches its launch plans.
 
-    def __init__(self, chain: Chain) -> None:
-        self.chain = chain
+    The caller promises that nothing else holds the inputs `private`, so backward may reuse them.
+    """
+
+    def __init__(self, chain: Chain, private: tuple[int, ...] = ()) -> None:
+        self.chain, self.private = chain, private
         self.key = serialize.dumps(chain)
         self._is_empty = any(node.numel == 0 for node in chain.nodes)
         self._plans: dict[object, Launcher | Training] = {}
@@ -85,7 +88,7 @@ class Executor:
         if planned is None:
             self._check(tensors)
             if any(needs):
-                planned = Training(self.chain, tensors, needs, device)
+                planned = Training(self.chain, tensors, needs, device, self.private)
             else:
                 planned = Launcher(self.chain, list(map(layout_of, tensors)), device)
             self._plans[key] = planned

@@ -27,10 +27,18 @@ from .execute_plan import (
 
 
 class Training:
-    """A chain's forward and backward kernels, for one layout and one set of wanted gradients."""
+    """A chain's forward and backward kernels, for one layout and one set of wanted gradients.
+
+    Backward may write a gradient over one of the inputs `private`, which only this chain holds.
+    """
 
     def __init__(
-        self, chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device
+        self,
+        chain: Chain,
+        tensors: Sequence[Tensor],
+        needs: Sequence[bool],
+        device: torch.device,
+        private: Sequence[int] = (),
     ) -> None:
         self.chain, self.needs = chain, tuple(needs)
         self.gradient = gradient_of(chain, tensors, needs)
@@ -38,17 +46,22 @@ class Training:
         self.reads = self.gradient.reads if self.gradient else _used_inputs(chain)
         self.forward = Launcher(chain, list(map(layout_of, tensors)), device, keep)
         self.constant_outputs = constant_outputs(chain, needs)
-        self._backward: dict[Signature, Launcher] = {}
+        self._spare = [place for place, index in enumerate(self.reads) if index in private]
+        self._backward: dict[tuple[Signature, bool], Launcher] = {}
 
     def backward(
-        self, reads: Sequence[Tensor], kept: Sequence[Tensor], grads: Sequence[Tensor]
+        self,
+        reads: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        last_use: bool = False,
     ) -> list[Tensor | None]:
-        """Each input's gradient, or None."""
+        """Each input's gradient, or None. `last_use` says that nothing reads `reads` again."""
         batched = any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
         if self.gradient is None or torch.is_grad_enabled() or batched or needs_formula():
             return self._by_formula(reads, grads)
         tensors = [*reads, *kept, *[g.resolve_neg() if g.is_neg() else g for g in grads]]
-        launcher = self._backward_launcher(signature_of(tensors), tensors)
+        launcher = self._backward_launcher(signature_of(tensors), tensors, last_use)
         # The caller may have left emulate() since the forward pass.
         with nullcontext() if grads[0].is_cuda else emulate():
             found = dict(zip(self.gradient.reached, launcher(tensors), strict=True))
@@ -60,10 +73,14 @@ class Training:
         if self.gradient is not None:
             results, count = self.forward.meta_results(), len(self.chain.outputs)
             given = [*(tensors[i] for i in self.reads), *results[count:], *results[:count]]
-            self._backward_launcher(expected_signature(given, self.forward.device), given).prepare()
+            signature = expected_signature(given, self.forward.device)
+            self._backward_launcher(signature, given, last_use=True).prepare()
 
-    def _backward_launcher(self, signature: Signature, tensors: Sequence[Tensor]) -> Launcher:
-        launcher = self._backward.get(signature)
+    def _backward_launcher(
+        self, signature: Signature, tensors: Sequence[Tensor], last_use: bool
+    ) -> Launcher:
+        spare = self._spare if last_use else []
+        launcher = self._backward.get((signature, bool(spare)))
         if launcher is None:
             assert self.gradient is not None
             layouts = list(map(layout_of, tensors))
@@ -72,8 +89,10 @@ class Training:
                 alignment = layouts[slots.start].alignment
                 kept = [Layout(strides, alignment) for strides in self.forward.kept_strides]
                 layouts[slots.start : slots.start + 1] = kept
-            launcher = Launcher(self.gradient.chain, layouts, self.forward.device, from_kept=slots)
-            self._backward[signature] = launcher
+            launcher = Launcher(
+                self.gradient.chain, layouts, self.forward.device, from_kept=slots, spare=spare
+            )
+            self._backward[signature, bool(spare)] = launcher
         return launcher
 
     def _by_formula(self, reads: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
@@ -110,12 +129,18 @@ def _used_inputs(chain: Chain) -> list[int]:
     return [index for index, node in enumerate(chain.inputs) if node in used]
 
 
+def saved_tensor_hooks() -> Any:
+    """The hooks that now see what autograd saves, as a checkpoint's do, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 class ChainFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, training: Training, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, count = training.forward(tensors), len(training.chain.outputs)
         outputs, kept = results[:count], results[count:]
         ctx.training = training
+        ctx.is_watched = saved_tensor_hooks() is not None
         ctx.set_materialize_grads(False)
         if training.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[index] for index in training.constant_outputs])
@@ -133,4 +158,5 @@ class ChainFunction(torch.autograd.Function):
             else grad
             for grad, (node, dtype, _) in zip(given, training.chain.outputs, strict=True)
         ]
-        return None, *training.backward(saved[:count], saved[count:], grads)
+        last_use = not (ctx.is_watched or torch._C._autograd._get_current_graph_task_keep_graph())
+        return None, *training.backward(saved[:count], saved[count:], grads, last_use)

@@ -61,6 +61,7 @@ class Launcher:
 
     An allocation takes the host as long as a launch, so all scratch is one tensor of bytes, and so
     are the nodes in `keep`. A backward chain takes that tensor once, for the inputs `from_kept`.
+    Outputs may be written over the inputs `spare`, which come before those.
     """
 
     def __init__(
@@ -70,10 +71,11 @@ class Launcher:
         device: torch.device,
         keep: Sequence[Node] = (),
         from_kept: range = range(0),
+        spare: Sequence[int] = (),
     ) -> None:
         self._card = get_device(device.index if device.type == "cuda" else CPU)
         self.device = device
-        self.plan = plan = plan_chain(chain, layouts, self._card, keep)
+        self.plan = plan = plan_chain(chain, layouts, self._card, keep, spare)
         self.kept_strides = [plan.buffers[slot].strides or () for slot in plan.kept]
 
         # Each buffer lies in one of a call's tensors, at some number of bytes from its start.
@@ -91,14 +93,18 @@ class Launcher:
             self._new.append(((offsets[-1],), (1,), torch.uint8))
         self._results = slice(first - fewer, last - fewer + bool(keep))
         changed = [*(target for target, _ in chain.updates), *chain.counters]
-        self._changed = [chain.inputs.index(node) for node in changed]
+        self._homes = {new - first: old for new, old in plan.overwritten.items()}
+        self._changed = [*map(chain.inputs.index, changed), *self._homes.values()]
         self._checked: list[_Checked] = []
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, followed by the kept nodes' tensor if there are any."""
         device, arrays = self.device, list(tensors)
-        for shape, strides, dtype in self._new:
-            arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        for index, (shape, strides, dtype) in enumerate(self._new):
+            if index in self._homes:
+                arrays.append(arrays[self._homes[index]].detach())
+            else:
+                arrays.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
         if not (self._checked and self._launch_again(arrays)):
             self._launch(arrays)
         return arrays[self._results]

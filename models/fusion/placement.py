@@ -13,7 +13,7 @@ from .forms import IN_TORCH, Form, Forms, any_layout
 from .halving import halve_large_convs
 from .layout import channels_last, dense_like, same_layout
 from .lazy import ChainBuilder, Lazy, Role, dtype_name
-from .steps import Step, executor_of
+from .steps import Step, donate_conv_outputs, executor_of
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
@@ -66,10 +66,11 @@ class Placement:
         for counter in self._counters:
             reads = (self._fetch(counter, any_layout(counter)),)
             self._emit(lambda count: count.add_(1), reads, "add_", "it counts batches")
-        if not torch.is_grad_enabled():  # Backward needs the conv's whole output anyway.
-            self.steps = halve_large_convs(
-                self.steps, set(self.registers.values()), self._registers
-            )
+        kept = set(self.registers.values())
+        if torch.is_grad_enabled():  # Backward needs the conv's whole output, so no halves.
+            self.steps = donate_conv_outputs(self.steps, kept)
+        else:
+            self.steps = halve_large_convs(self.steps, kept, self._registers)
 
     def _emit(self, function: Any, reads: Sequence[int], label: str, reason: str) -> int:
         register = next(self._registers)

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from .calls import label_of
 from .capture import NeedsShapesError, autocast_state, capture
 from .errors import UntraceableError
+from .execute_autograd import saved_tensor_hooks
 from .intercept import has_hooks, module_calls
 from .layers import is_opaque
 from .lowering import Numbers, refusal
@@ -58,10 +59,6 @@ class Trace:
 
 def _shapes(tensors: Sequence[Tensor], program: Program) -> list[Hashable]:
     return [(signature(t), t.requires_grad) for t in (*tensors, *program.attributes)]
-
-
-def _saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 class Runner:
@@ -233,11 +230,11 @@ class Runner:
 
     def by_children(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Run the module's own Python, with each child that it calls fused by itself."""
-        hooks = _saved_tensor_hooks()
+        hooks = saved_tensor_hooks()
 
         def call_child(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # A checkpoint runs its part again in backward, unfused: it must save the same tensors.
-            runner = self._child(child) if _saved_tensor_hooks() == hooks else None
+            runner = self._child(child) if saved_tensor_hooks() == hooks else None
             if runner is None or child is module:
                 return module_calls.original(child, *args, **kwargs)
             return runner(args, kwargs)

@@ -1,6 +1,7 @@
 """The steps of a plan, each a call of torch or of a chain."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -11,7 +12,7 @@ from cupy_kernels.reductions.ir import Chain, Shape
 from .execute import Executor
 
 # A network repeats its blocks, and equal chains need planning only once.
-_executors: "WeakValueDictionary[str, Executor]" = WeakValueDictionary()
+_executors: "WeakValueDictionary[Hashable, Executor]" = WeakValueDictionary()
 
 
 class Step(NamedTuple):
@@ -38,10 +39,27 @@ class Step(NamedTuple):
         return (self.writes,) if isinstance(self.writes, int) else self.writes
 
 
-def executor_of(chain: Chain) -> Executor:
+def executor_of(chain: Chain, private: tuple[int, ...] = ()) -> Executor:
     """The one executor of all chains that equal this."""
-    executor = Executor(chain)
-    return _executors.setdefault(executor.key, executor)
+    executor = Executor(chain, private)
+    return _executors.setdefault((executor.key, private), executor)
+
+
+def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Step]:
+    """The steps, with each chain told which of its inputs are conv outputs that only it reads."""
+    readers = Counter(read for step in steps for read in step.reads)
+    made = {step.writes for step in steps if step.is_conv}
+    result = []
+    for step in steps:
+        private = tuple(
+            place
+            for place, read in enumerate(step.reads)
+            if read in made and readers[read] == 1 and read not in kept
+        )
+        if private and isinstance(step.function, Executor):
+            step = step._replace(function=executor_of(step.function.chain, private))
+        result.append(step)
+    return result
 
 
 def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
