@@ -68,6 +68,20 @@ class FusedOp:
             return _apply(self, options, *tensors)
         return self.launch(tensors, options, False)
 
+    def replayed(self, tensors: Sequence[Any], options: Sequence[Any]) -> Any:
+        """Without gradients, repeat an earlier call on like arguments; else return ``None``.
+
+        These need no checks, since the earlier ones passed them.
+        """
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not self.replays:
+            return None
+        first = tensors[0]
+        if type(first) is not Tensor or not runs_kernels(first) or needs_formula():
+            return None
+        if torch._C._is_any_autocast_enabled():  # The caller may want to convert them.
+            return None
+        return self.replays.repeat((first.shape, options, False), tensors)
+
     def launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
         """Allocate the outputs and fill them."""
         if self.replays is None:

@@ -7,6 +7,7 @@ depends on a tensor's values is kept.
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ _ALIGNMENT = 16
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
 _PLAIN = (Tensor, torch.nn.Parameter)
+_BUILD = operator.attrgetter("_build")
 
 Results = Sequence[Tensor | None]
 
@@ -84,12 +86,14 @@ class Replay:
         self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
         self.steps = [_step(issued, spans, len(inputs)) for issued in recording.launches]
+        self.kernels = [step.issued.kernel for step in self.steps]
+        self.builds = [step.build for step in self.steps]
         self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
 
     @property
     def stale(self) -> bool:
         """Whether the source of a kernel has been edited."""
-        return any([step.issued.kernel._build is not step.build for step in self.steps])
+        return self.builds != list(map(_BUILD, self.kernels))
 
     def __call__(self, starts: list[int]) -> Results | None:
         """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
@@ -120,6 +124,16 @@ class Replay:
 class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
     """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal."""
 
+    def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
+        """Return the results of a replay, if one fits."""
+        if not _is_watched():
+            for likeness, replay in self.get(key, ()):
+                if replay and (starts := likeness.addresses(inputs)):
+                    if not replay.stale:
+                        return replay(starts)
+                    self[key] = []
+        return None
+
     def run(
         self, key: Hashable, inputs: Sequence[Tensor], function: Callable[..., Results], *args: Any
     ) -> Any:
@@ -127,8 +141,9 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
         A key's second call is recorded, so that one-off sizes cost little.
         """
-        # Observers must see each launch, and a dispatch mode each allocation.
-        if observers or torch._C._len_torch_dispatch_stack():
+        if results := self.repeat(key, inputs):
+            return results
+        if _is_watched():
             return function(*args)
         known = self.get(key)
         if known is None:
@@ -136,12 +151,11 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
                 self.clear()
             self[key] = []
             return function(*args)
-        for likeness, replay in known:
-            if starts := likeness.addresses(inputs):
-                if replay and replay.stale:
-                    self[key], replay = [], None
-                return (replay and replay(starts)) or function(*args)
-        if len(known) >= _MOST_PER_KEY or not all(type(t) in _PLAIN for t in inputs):
+        if (
+            len(known) >= _MOST_PER_KEY
+            or any([likeness.addresses(inputs) for likeness, _ in known])
+            or not all(type(tensor) in _PLAIN for tensor in inputs)
+        ):
             return function(*args)
         with Recording() as recording:
             results = function(*args)
@@ -151,6 +165,11 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
             replay = None
         known.append((Likeness(inputs), replay))
         return results
+
+
+def _is_watched() -> bool:
+    """Observers must see each launch, and a dispatch mode each allocation."""
+    return bool(observers or torch._C._len_torch_dispatch_stack())
 
 
 def _span(tensor: Tensor) -> range:
@@ -192,5 +211,5 @@ def _result(
     index, _ = _locate(result.data_ptr(), spans)
     if result.dtype != new[index].dtype:
         raise ValueError("a result reinterprets its memory")
-    whole = result is new[index]
-    return index, () if whole else (result.shape, result.stride(), result.storage_offset())
+    view = result.shape, result.stride(), result.storage_offset()
+    return index, () if view == (new[index].shape, new[index].stride(), 0) else view

@@ -30,9 +30,12 @@ def planar_flow(
     Returns:
         The mapped points ``(..., D)`` and the log-det ``(...)`` of the map that was applied.
     """
+    _check_eps(eps)
+    options = float(eps), bool(inverse)
+    if results := planar_shared.replayed((z, w, u, b), options):
+        return results
     z, w, u, b = tensors = autocast_inputs(z, w, u, b)
     check_tensors("z", z, {"w": w, "u": u, "b": b})
-    _check_eps(eps)
     shape = w.shape
     shared = len(shape) == 2 and u.shape == shape and b.shape == (shape[0],)
     if not shared and (
@@ -51,8 +54,8 @@ def planar_flow(
             f"w needs at least one layer and a dim from 1 to {MAX_DIM}: {tuple(shape)}"
         )
     if not shared:
-        return planar_per_sample(z, w, u, b, float(eps), bool(inverse))
-    return planar_shared(tensors, (float(eps), bool(inverse)))
+        return planar_per_sample(z, w, u, b, *options)
+    return planar_shared(tensors, options)
 
 
 class PlanarFlow(nn.Module):

@@ -109,6 +109,8 @@ def apply_spline(
     x: Tensor, groups: Sequence[Tensor], inverse: bool, event_dims: int, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """Check and apply a spline whose parameters come as three ``groups``, or packed as one."""
+    if results := _op.replayed((x, *groups), (bool(inverse), event_dims, False, *settings)):
+        return results
     if not _is_ready(x, groups):
         x, groups = _make_ready(x, groups)
     rank = x.dim()

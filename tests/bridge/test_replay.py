@@ -9,6 +9,7 @@ from bridge.replay import Replays
 from cupy_kernels import Kernel
 from cupy_kernels.runtime.kernel import Plan, refresh
 from cupy_kernels.runtime.source import Source, override
+from models.functional import planar_flow
 
 SOURCE = """#include "view.cuh"
 __global__ void axpy(ck::View<const float, 1> x, const float* y, float a, float* out) {
@@ -199,6 +200,35 @@ def test_a_flow_replays_its_training_step_bit_for_bit(kind, device, monkeypatch)
     step(batches[0]), step(batches[1])
     monkeypatch.setattr("bridge.launch.check_grid", None)  # No checked launch can run now.
     torch.testing.assert_close(step(batches[2]), expected, rtol=0, atol=0)
+
+
+def test_replayed_results_are_no_views_and_may_be_changed_in_place(device):
+    flow = models.PlanarFlow(8, 3).to(device)
+    for _ in range(4):
+        y, log_det = flow(torch.randn(5, 8, device=device))
+        assert y._base is None and log_det._base is None
+        y.mul_(2).sum().backward()
+
+
+@torch.no_grad()
+def test_arguments_skip_their_checks_only_if_like_ones_passed_them(device):
+    z, w, u, b = (torch.randn(shape, device=device) for shape in [(5, 8), (3, 8), (3, 8), (3,)])
+    for _ in range(3):
+        planar_flow(z, w, u, b)
+    with pytest.raises(TypeError, match="u must be a tensor"):
+        planar_flow(z, w, u.tolist(), b)
+    with pytest.raises(ValueError, match="must have shape"):
+        planar_flow(z, w, u, b[:2])
+    for _ in range(3):
+        planar_flow(z.bfloat16(), w, u, b)
+    with torch.autocast(device, torch.bfloat16):
+        assert planar_flow(z.bfloat16(), w, u, b)[0].dtype == torch.float32
+    with torch.enable_grad():
+        w.requires_grad_()
+        for _ in range(3):
+            with torch.no_grad():
+                planar_flow(z, w, u, b)
+        assert planar_flow(z, w, u, b)[0].requires_grad
 
 
 @pytest.mark.gpu
