@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import bridge
 import models
+from bridge.modes import Launch
 from bridge.workbench.stopwatch import copy_bandwidth
 
 from .harness import Row
@@ -25,7 +26,7 @@ TF32_AGREEMENT = 5e-3
 
 
 class Pass(NamedTuple):
-    """One launch of ours, with the bytes of the tensors that it takes."""
+    """One launch of ours, with the bytes that it reads and writes."""
 
     name: str
     seconds: float
@@ -159,10 +160,16 @@ def passes(call: Callable[[], Any], repeats: int = 3) -> list[Pass]:
         Pass(
             launch.name,
             statistics.median(e.time_range.elapsed_us() for e in events[index::count]) * 1e-6,
-            launch.nbytes,
+            _bytes_moved(launch),
         )
         for index, launch in enumerate(launches[:count])
     ]
+
+
+def _bytes_moved(launch: Launch) -> int:
+    """An input that the kernel writes over crosses memory twice."""
+    pairs = zip(launch.kernel.signature.parameters, launch.sizes, strict=True)
+    return sum(size * (1 + (p.name.startswith("in") and not p.const)) for p, size in pairs)
 
 
 def _stem(name: str) -> str:

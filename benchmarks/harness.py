@@ -7,15 +7,19 @@
 
 import importlib
 import random
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+import bridge
+
 Row = dict[str, Any]
 Case = Callable[[], Callable[[], Row]]
 
+_ROUNDS = 5
 _ATTEMPTS = 20
 # How torch, cuBLAS and cuDNN say it. torch.compile wraps these in errors of its own.
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED", "unable to find an engine")
@@ -41,6 +45,19 @@ class Figure(NamedTuple):
 def load_section(name: str) -> Any:
     """Import the section ``name``."""
     return importlib.import_module(f"benchmarks.{name}")
+
+
+def microseconds(
+    sides: Mapping[str, Callable[..., Any]], *inputs: Any, small: bool
+) -> dict[str, float]:
+    """Each side's time per call: between CUDA events, or if ``small`` by the wall clock.
+
+    The host's speed drifts, so small calls are timed in turns, over several rounds.
+    """
+    if not small:
+        return {name: t.device for name, t in bridge.bench(sides, *inputs, warmup=1).items()}
+    rounds = [bridge.bench(sides, *inputs, warmup=2, seconds=0.04) for _ in range(_ROUNDS)]
+    return {name: statistics.median(times[name].wall for times in rounds) for name in sides}
 
 
 def patiently(call: Callable[[], Any]) -> Any:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 import bridge
 import models
+from bridge.workbench.stopwatch import copy_bandwidth
 from examples.plain_planar import PlainPlanarFlow, check_planar
 
 from .cold_start import first_call
-from .harness import Case, Figure, Row
+from .harness import Case, Figure, Row, microseconds
 
 SMALL = 1024
 ELEMENTS = 2**27
@@ -53,8 +54,9 @@ def _peers(plain: nn.Module, rows: int) -> dict[str, Any]:
     return peers
 
 
-def _times(times: Any) -> Row:
-    return {f"{name} µs": timing.median for name, timing in times.items()}
+def _times(sides: dict[str, Any], *inputs: Tensor, rows: int = SMALL) -> Row:
+    times = microseconds(sides, *inputs, small=rows == SMALL)
+    return {f"{name} µs": time for name, time in times.items()}
 
 
 @torch.no_grad()
@@ -68,9 +70,10 @@ def _forward(dim: int, layers: int, rows: int) -> Callable[[], Row]:
 
     @torch.no_grad()
     def measure() -> Row:
-        times = bridge.bench({**candidates, "inverse": flow.inverse}, z, warmup=1)
-        speedup = times["compile"].median / times["ours"].median
-        return {**_times(times), "speedup": speedup, "of copy": times["ours"].bandwidth}
+        row = _times({**candidates, "inverse": flow.inverse}, z, rows=rows)
+        moved = z.nbytes + sum(result.nbytes for result in flow(z))
+        share = 1e6 * moved / row["ours µs"] / copy_bandwidth(0)
+        return row | {"speedup": row["compile µs"] / row["ours µs"], "of copy": share}
 
     return measure
 
@@ -93,12 +96,12 @@ def _training(rows: int) -> Callable[[], Row]:
     _check(flow, z, grad=True)
 
     def measure() -> Row:
-        times = bridge.bench(steps, warmup=2, seconds=0.15)
-        row = {**_times(times), "speedup": times["compile"].median / times["ours"].median}
+        row = _times(steps, rows=rows)
+        row["speedup"] = row["compile µs"] / row["ours µs"]
         if rows == SMALL:
             with torch.autograd.set_multithreading_enabled(False):
                 rivals = {f"{name}, one thread": steps[name] for name in ("ours", "compile")}
-                row |= _times(bridge.bench(rivals, seconds=0.15))
+                row |= _times(rivals)
         return row
 
     return measure
@@ -123,8 +126,7 @@ def _other_model(path: str) -> Callable[[], Row]:
         for size, rows in (("small", SMALL), ("large", ELEMENTS // 32)):
             z = torch.randn(rows, 32, device="cuda")
             bridge.check(theirs, flow, z[-CHECKED_ROWS:])
-            times = bridge.bench({f"ours, {size}": flow, f"ModelNew, {size}": theirs}, z)
-            row |= _times(times)
+            row |= _times({f"ours, {size}": flow, f"ModelNew, {size}": theirs}, z, rows=rows)
         return row
 
     return measure
@@ -140,8 +142,7 @@ def _host() -> Callable[[], Row]:
 
     def measure() -> Row:
         calls = {"launch": lambda: add(4, 256, (a, b, out, 1024)), "add": lambda: torch.add(a, b)}
-        times = _times(bridge.bench(calls, seconds=0.2))
-        return {**times, "first call s": seconds()}
+        return {**_times(calls), "first call s": seconds()}
 
     return measure
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 import bridge
 import models
+from bridge.workbench.stopwatch import copy_bandwidth
 from models.functional import packed_rq_spline, rq_spline
 
-from .harness import Case, Figure, Row
+from .harness import Case, Figure, Row, microseconds
 
 FEATURES, BINS, BOUND = 10, 8, 5.0
 GROUPS = (BINS, BINS, BINS - 1)
@@ -63,7 +64,12 @@ def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], 
             train(side)
             with torch.no_grad():
                 side(*inputs)
-    bridge.check(our_spline, zuko_spline, *[tensor[:SMALL] for tensor in inputs], grad=True)
+
+    def case(seed: int) -> list[Any]:
+        return [our_spline, zuko_spline, *[torch.randn_like(tensor[:SMALL]) for tensor in inputs]]
+
+    # The log-det's gradient jumps at a knot, and now and then rounding carries a value across one.
+    bridge.check_median(case, seeds=5, grad=True)
     with torch.no_grad():
         last = [tensor[-SMALL:] for tensor in inputs]
         exact = zuko_spline(*[tensor.double() for tensor in last])
@@ -71,21 +77,21 @@ def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], 
         bridge.check_tensors(ours, exact, zuko_spline(*last))
 
     def measure() -> Row:
+        time = partial(microseconds, small=rows == SMALL)
         with torch.no_grad():
-            forward = bridge.bench(sides, *inputs)
-        both = bridge.bench({name: partial(train, side) for name, side in sides.items()})
-        row: Row = {f"{name} forward us": forward[name].median for name in sides}
-        row |= {f"{name} with backward us": both[name].median for name in sides}
-        row["ours with backward, GPU only us"] = both["ours"].device
+            forward = time(sides, *inputs)
+        both = time({name: partial(train, side) for name, side in sides.items()})
+        row: Row = {f"{name} forward us": forward[name] for name in sides}
+        row |= {f"{name} with backward us": both[name] for name in sides}
         if rows == SMALL:
             # Waking autograd's thread can cost more than the whole of our call, on every side.
-            row["autograd of 2 x us"] = bridge.bench({"floor": floor})["floor"].median
+            row["autograd of 2 x us"] = time({"floor": floor})["floor"]
             with torch.autograd.set_multithreading_enabled(False):
-                alone = bridge.bench({name: partial(train, sides[name]) for name in RIVALS})
-            row |= {f"{name} with backward in one thread us": alone[name].median for name in RIVALS}
-        row["forward bandwidth"] = forward["ours"].bandwidth
-        # Outputs and gradients are what any implementation returns.
+                alone = time({name: partial(train, sides[name]) for name in RIVALS})
+            row |= {f"{name} with backward in one thread us": alone[name] for name in RIVALS}
+        # Forward moves this much, and any implementation returns as much with the gradients.
         needed = sum(tensor.nbytes for tensor in (*inputs, *upstream))
+        row["forward bandwidth"] = 1e6 * needed / forward["ours"] / copy_bandwidth(0)
         row["extra memory MB"] = (peak_bytes(partial(train, our_spline)) - needed) / 1e6
         return row
 

@@ -16,7 +16,7 @@ from models.flows.radial import radial_flow
 from models.flows.sylvester import sylvester_flow
 
 from . import stack_formulas
-from .harness import Case, Figure, Row
+from .harness import Case, Figure, Row, microseconds
 
 LAYERS = 8
 REFLECTIONS = 8
@@ -115,19 +115,19 @@ def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
         stack.ours(*tensors, inverse=True)
 
     def measure() -> Row:
-        times = bridge.bench(steps, warmup=1, seconds=0.1)
+        times = microseconds(steps, small=rows == stack.small)
         with torch.no_grad():
             directions: dict[str, Function] = {
                 "forward": stack.ours,
                 "inverse": functools.partial(stack.ours, inverse=True),
             }
-            alone = bridge.bench(directions, *tensors, warmup=1)
+            alone = microseconds(directions, *tensors, small=rows == stack.small)
         return {
             "rows": rows,
             "dim": stack.dim,
-            **{f"{name} µs": times[name].median for name in steps},
-            "speedup": times["compile"].median / times["ours"].median,
-            **{f"our {name} alone µs": alone[name].median for name in directions},
+            **{f"{name} µs": times[name] for name in steps},
+            "speedup": times["compile"] / times["ours"],
+            **{f"our {name} alone µs": alone[name] for name in directions},
         }
 
     return measure

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._functorch import config
 
 import bridge
 import models
@@ -29,6 +30,11 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
 
 
+# Else a worker would hold its activations for as long as the backward pass compiles.
+_compile_backward_at_once = config.patch(force_non_lazy_backward_lowering=True)
+
+
+@_compile_backward_at_once
 def _block(workload: blocks.Workload) -> Callable[[], Row]:
     module, inputs = patiently(lambda: blocks.load(workload))
     accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=True))
@@ -82,6 +88,7 @@ def training_step(name: str, layout: str, wrap: Callable[[Any], Any]) -> Callabl
     return step
 
 
+@_compile_backward_at_once
 def _network(name: str, layout: str) -> Callable[[], Row]:
     wraps: dict[str, Any] = {"ours": models.fuse, "eager": lambda m: m, "compile": torch.compile}
     steps: dict[str, Callable[[], Any]] = {

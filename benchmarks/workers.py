@@ -112,8 +112,6 @@ def _serve(pipe: Connection) -> None:
     os.setsid()
     pipe.send(os.getpid())
     torch.set_num_threads(1)
-    # Else a worker would hold its activations for as long as the backward pass compiles.
-    torch._functorch.config.force_non_lazy_backward_lowering = True
     try:
         while True:
             pipe.send(_run(pipe, *pipe.recv()))

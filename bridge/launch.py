@@ -50,9 +50,9 @@ def launch(
     if observers:
         where = torch.device("cpu") if device == CPU else torch.device("cuda", device)
         arrays = [arg.array if type(arg) is Strided else arg for arg in args]
-        nbytes = sum(array.nbytes for array in arrays if isinstance(array, torch.Tensor))
+        sizes = tuple(array.nbytes if isinstance(array, torch.Tensor) else 0 for array in arrays)
         for observer in tuple(observers):
-            observer(Launch(kernel.name, kernel, grid, block, shared_mem, where, nbytes))
+            observer(Launch(kernel.name, kernel, grid, block, shared_mem, where, sizes))
 
 
 def run(plan: Plan, *args: Any) -> None:

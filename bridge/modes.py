@@ -12,7 +12,7 @@ from cupy_kernels.runtime.kernel import Kernel
 
 
 class Launch(NamedTuple):
-    """The record of one kernel launch. ``nbytes`` is the size of all its tensors."""
+    """The record of one kernel launch. ``sizes`` has each argument's bytes, 0 but for tensors."""
 
     name: str
     kernel: Kernel
@@ -20,7 +20,12 @@ class Launch(NamedTuple):
     block: Triple
     shared_mem: int
     device: torch.device
-    nbytes: int
+    sizes: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its tensors."""
+        return sum(self.sizes)
 
     def __repr__(self) -> str:
         return f"{self.name}<<<{self.grid}, {self.block}, {self.shared_mem}>>> on {self.device}"

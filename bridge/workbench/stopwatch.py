@@ -22,6 +22,8 @@ _MOST_SAMPLES = 50
 _LONG_CALL_SECONDS = 10e-3
 # More than the host needs for one checked launch.
 _LAUNCH_SECONDS = 40e-6
+# The GPU sets the pace when it needs this many times as long as the host.
+_PACE = 1.25
 # An idle device synchronises in a few microseconds.
 _IDLE_SYNC_SECONDS = 50e-6
 
@@ -89,7 +91,7 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
         devices = [_device_seconds(call, calls, host) for _ in range(count)]
     device = statistics.median(devices)
 
-    samples = devices if (cold or device > 2 * host) and not other_stream else walls
+    samples = devices if (cold or device > _PACE * host) and not other_stream else walls
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     spread = (high - low) / median if median else 0.0
     return Timing(median * 1e6, spread, wall * 1e6, host * 1e6, device * 1e6, other_stream)

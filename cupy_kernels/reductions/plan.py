@@ -91,7 +91,8 @@ def plan_chain(
     for geometry in schedule.kernels:
         is_last = geometry is schedule.kernels[-1]
         counters = [inputs[node] for node in chain.counters if is_last]
-        code = generate(geometry, counters, backwards, homes)
+        shared = {new: old for new, old in homes.items() if old in geometry.grouping.trace.reads}
+        code = generate(geometry, counters, backwards, shared)
         # Each large pass starts where the one before it ended, which is still in the L2 cache.
         if not geometry.grouping.trace.merges:
             backwards = not backwards
