@@ -79,7 +79,8 @@ def check(module: nn.Module, inputs: Sequence[Any], grad: bool) -> None:
     """The accuracy rule on the first samples, since float64 at full size takes too long.
 
     One seed is noisy even for correct code: among millions of values, the conv's rounding may carry
-    one across the kink of a ReLU. So after a miss, the median over 16 shuffles decides.
+    one across the kink of a ReLU. So after a miss, the median over 16 inputs decides. The
+    first is the one that missed, so that a fault other than rounding still fails.
     """
     module = copy.deepcopy(module)
     for layer in module.modules():
@@ -94,7 +95,7 @@ def check(module: nn.Module, inputs: Sequence[Any], grad: bool) -> None:
     fused = models.fuse(module)
 
     def case(seed: int) -> list[Any]:
-        return [fused, module, *pytree.tree_map_only(Tensor, _shuffled, few)]
+        return [fused, module, *(pytree.tree_map_only(Tensor, _shuffled, few) if seed else few)]
 
     with exact_convs():
         try:

@@ -42,6 +42,17 @@ def test_block_runs_in_kernels(number, device):
     assert len(launches) >= 2
 
 
+def test_other_inputs_do_not_excuse_a_fault(monkeypatch):
+    x = torch.randn(2, 8)
+
+    def faulty(given):
+        return given.tanh() * (torch.nan if given.equal(x) else 1.0)
+
+    monkeypatch.setattr(models, "fuse", lambda module: faulty)
+    with pytest.raises(AssertionError, match="NaN"):
+        check(torch.nn.Tanh(), [x], grad=False)
+
+
 def test_a_folder_of_kernelbench_files_is_a_workload(tmp_path, monkeypatch):
     (tmp_path / "7_Conv2d_Tanh.py").write_text(
         "import torch\n"
