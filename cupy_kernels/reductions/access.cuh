@@ -31,9 +31,22 @@ __device__ __forceinline__ Real to_real(unsigned char x) {
   return __int_as_float(0x4b000000 | x) - 8388608.0f;
 }
 
+// A dim whose phases lie in a tensor's channels: after every PERIOD elements, the address jumps.
+template <Axes AXES, int PERIOD, int SHIFT> struct Jump {
+  const Strides& index;  // A point's offset under these is its index along the dim.
+  Index distance;
+
+  __device__ __forceinline__ Index at(const Point& point) const {
+    const Index shifted = offset<AXES>(point, index) + SHIFT;
+    // An unsigned division by a constant is shorter.
+    return (sizeof(Index) == 4 ? Index(unsigned(shifted) / PERIOD) : shifted / PERIOD) * distance;
+  }
+};
+
 // `place` is a Tile, or one tap of a window over it.
-template <Axes AXES, Access ACCESS, class Place, class T>
-__device__ __forceinline__ auto read(const Place& place, const T* data, const Strides& strides) {
+template <Axes AXES, Access ACCESS, class Place, class T, class... Jumps>
+__device__ __forceinline__ auto read(const Place& place, const T* data, const Strides& strides,
+                                     const Jumps&... jumps) {
   using Result = ValuesOver<AXES>;
   constexpr int RUN = Result::WIDTH == 1 || ACCESS == SCATTERED ? 1 : PACK;
   Result result;
@@ -41,7 +54,8 @@ __device__ __forceinline__ auto read(const Place& place, const T* data, const St
   for (int row = 0; row < Result::HEIGHT; ++row) {
 #pragma unroll
     for (int column = 0; column < Result::WIDTH; column += RUN) {
-      const T* from = data + offset<AXES>(place.source(row, column), strides);
+      const Point point = place.source(row, column);
+      const T* from = data + (offset<AXES>(point, strides) + ... + jumps.at(point));
       const auto pack = *reinterpret_cast<const Pack<T, ACCESS == PACKED ? RUN : 1>*>(from);
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {

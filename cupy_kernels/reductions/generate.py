@@ -222,9 +222,16 @@ class _Writer:
         axes, strides = self._axes(operand), self._strides(operand)
         if operand.buffer is None:
             return f"position<{axes}>({place}, {strides})"
-        arguments = f"{place}, {self._address(operand.buffer, operand.word)}, {strides}"
+        address = self._address(operand.buffer, operand.word)
+        if operand.start:
+            address += f" + {self._index(f'{address}_start', [operand.start])}"
+        arguments = f"{place}, {address}, {strides}"
         if run := self.geometry.turn_run(operand):
             return f"read_transposed<{axes}, {run}>({arguments})"
+        for (dim, period, shift, distance), index in operand.jumps.items():
+            field = self._index(f"{self._pointer(operand.buffer)}_jump{dim}", [distance])
+            jump = f"Jump<{self._axes(index)}, {period}, {shift}>"
+            arguments += f", {jump}{{{self._strides(index)}, {field}}}"
         return f"read<{axes}, {self.geometry.access(operand)}>({arguments})"
 
     def _write(self, target: Target, result: Value) -> None:
@@ -333,7 +340,8 @@ class _Writer:
         integers += [*geometry.extents, geometry.sweep, int(backwards)]
         integers += [number for numbers in self.indices.values() for number in numbers]
         layout = f"={len(self.scalars)}d{len(integers)}{'I' if bits == 32 else 'Q'}"
-        packed = struct.pack(layout, *(node.detail for node in self.scalars), *integers)
+        unsigned = (number % 2**bits for number in integers)  # A jump may be negative.
+        packed = struct.pack(layout, *(node.detail for node in self.scalars), *unsigned)
         words = math.ceil(len(packed) / 8)
         record = np.frombuffer(packed.ljust(8 * words, b"\0"), [("words", np.uint64, (words,))])
         result: np.void = record.copy()[0]

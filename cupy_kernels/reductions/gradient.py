@@ -131,7 +131,7 @@ class _Tape(Builder):
             case "cast":
                 self.give(x, self.cast(g, node.detail))
             case _:
-                raise NotImplementedError(f"no gradient for {node}")
+                raise NoGradientKernel(f"{node} has no rule here")
 
     def _sum(self, x: Node, dims: Sequence[int]) -> Node:
         """Takes constant factors out of the sum. The four sums of a batch norm then become two."""

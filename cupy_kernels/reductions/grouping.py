@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from .axes import Axis, Placement, flattened, strides_along, typical_volume, volume
 from .ir import Node, Shape, dense_strides
-from .memory import Buffer, Target
+from .memory import Buffer, Jump, Target
 from .trace import MustStore, Trace, Value
 
 X, Y = 0, 1
@@ -50,6 +50,14 @@ class Operand:
     steps: dict[Axis, float] = field(default_factory=dict)
     word: int = 0  # Of a partial state.
     is_partial: bool = False
+    start: int = 0
+    # Of an interleaved read: each jump, with an operand whose offset is the index along its dim.
+    jumps: dict[Jump, Operand] = field(default_factory=dict)
+
+    @property
+    def may_turn(self) -> bool:
+        """Whether it can go through shared memory, which takes plain strides."""
+        return not (self.steps or self.is_partial or self.jumps)
 
     @property
     def weight(self) -> float:
@@ -113,12 +121,13 @@ class Grouping:
 
     def can_merge(self, fast: Axis, slow: Axis) -> bool:
         """Whether two axes act as one everywhere."""
+        indices = [index for read in self.reads.values() for index in read.jumps.values()]
         return (
             not (fast.pinned or slow.pinned)
             and all((fast in r.reduced) == (slow in r.reduced) for r in self.reductions)
             and all(
                 operand.strides.get(slow, 0) == operand.strides.get(fast, 0) * fast.size
-                for operand in self.operands
+                for operand in (*self.operands, *indices)
             )
         )
 
@@ -142,7 +151,7 @@ class Grouping:
             if self.order
             and self.order[0] in operand.order[1:]
             and operand.weight >= 4096
-            and not (operand.steps or operand.is_partial)
+            and operand.may_turn
         ]
         if not turned:
             return []
@@ -325,10 +334,16 @@ def _is_operand(value: Value) -> bool:
 def _operand(value: Value) -> Operand:
     if value.kind != "read":
         return Operand(None, strides_along(value.placement, dense_strides(value.node.shape)))
-    buffer, strides, word = value.detail
-    operand = Operand(buffer, strides_along(value.placement, strides))
-    operand.word, operand.is_partial = word or 0, word is not None
-    for axis in flattened(value.placement):
+    buffer, strides, word, start, jumps = value.detail
+    operand = _placed(buffer, value.placement, strides)
+    operand.word, operand.is_partial, operand.start = word or 0, word is not None, start
+    operand.jumps = {jump: _placed(None, (value.placement[jump.dim],), (1,)) for jump in jumps}
+    return operand
+
+
+def _placed(buffer: Buffer | None, placement: Placement, strides: Shape) -> Operand:
+    operand = Operand(buffer, strides_along(placement, strides))
+    for axis in flattened(placement):
         if axis.slides_with in operand.strides and axis.slides_with is not None:
             operand.steps[axis.slides_with] = axis.size / axis.slides_with.size
     return operand

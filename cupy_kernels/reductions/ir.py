@@ -107,6 +107,17 @@ class Window(NamedTuple):
         return (*shape[:-rank], *sizes)
 
 
+class Phases(NamedTuple):
+    """How a tensor (N, phases × C, *positions) holds one of shape (N, C, *sizes).
+
+    As in a pixel shuffle, element i of a spatial dim is at `divmod(i + shift, period)`, a position
+    and a phase. The channels run over the phases in row-major order, and within each over C.
+    """
+
+    periods: Shape
+    shifts: Shape
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One value. Nodes compare by identity; a builder returns one node for equal expressions.
@@ -121,6 +132,7 @@ class Node:
     | reshape, detach    | x        |                                                |
     | permute            | x        | the order of the dims                          |
     | cast               | x        | dtype name                                     |
+    | interleave         | x        | Phases                                         |
 
     gradient.py adds a few ops of its own.
     """

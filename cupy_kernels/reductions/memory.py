@@ -38,6 +38,38 @@ class Stored(NamedTuple):
     strides: Shape
 
 
+class Jump(NamedTuple):
+    """At index i of `dim`, an address lies (i + shift) // period * distance beyond the strides'."""
+
+    dim: int
+    period: int
+    shift: int
+    distance: int
+
+
+class Read(NamedTuple):
+    """Where a kernel finds a value: one `word` of partial states, or interleaved by `jumps`."""
+
+    buffer: Buffer
+    strides: Shape
+    word: int | None = None
+    start: int = 0
+    jumps: tuple[Jump, ...] = ()
+
+
+def interleaved(node: Node, source: Stored) -> Read:
+    """An `interleave` node within the memory of its operand."""
+    strides, start, jumps = list(source.strides), 0, []
+    phase_stride = source.strides[1] * node.shape[1]
+    for dim, (period, shift) in reversed(list(enumerate(zip(*node.detail, strict=True), 2))):
+        if period > 1:
+            jumps.append(Jump(dim, period, shift, strides[dim] - period * phase_stride))
+            strides[dim] = phase_stride
+            phase_stride *= period
+        start += shift * strides[dim]
+    return Read(source.buffer, tuple(strides), None, start, tuple(jumps))
+
+
 class Target(NamedTuple):
     """One thing that a pass writes: a node, or for a `partial` one, unmerged states of a reducer.
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +21,6 @@ from .schedule import best_schedule
 # A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
 # its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
 _OPTIONS = ("--fmad=false",)
-
-_compiling: dict[tuple[Kernel, int], Future[object]] = {}
 
 
 class Layout(NamedTuple):
@@ -53,6 +49,10 @@ class ChainPlan(NamedTuple):
     steps: list[Step]
     kept: list[int]
     overwritten: dict[int, int]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.plan.kernel for step in self.steps]
 
 
 def plan_chain(
@@ -129,25 +129,6 @@ def _homes(
 
 def _form(buffer: Buffer) -> tuple[object, ...]:
     return buffer.shape, buffer.dtype, buffer.strides, buffer.alignment
-
-
-def start_compiling(plan: ChainPlan, device: Device) -> None:
-    """Compiles a plan's kernels in the background, side by side with those of other plans."""
-    for step in plan.steps:
-        kernel = step.plan.kernel
-        if (kernel, device.index) not in _compiling:
-            _compiling[kernel, device.index] = _compilers().submit(kernel.raw, device.index)
-
-
-def finish_compiling(plan: ChainPlan, device: Device) -> None:
-    """Waits for those that were started. One that failed fails again, aloud, at its launch."""
-    keys = [(step.plan.kernel, device.index) for step in plan.steps]
-    wait([_compiling[key] for key in keys if key in _compiling])
-
-
-@functools.cache
-def _compilers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix="nvrtc")
 
 
 @functools.cache

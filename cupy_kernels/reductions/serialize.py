@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .ir import Chain, Node, Output, Reduction, Update, Window
+from .ir import Chain, Node, Output, Phases, Reduction, Update, Window
 
 _VERSION = 1
-_DETAILS = {"reduce": Reduction, "max_pool": Window, "avg_pool": Window}
+_DETAILS = {"reduce": Reduction, "max_pool": Window, "avg_pool": Window, "interleave": Phases}
 
 
 def dumps(chain: Chain) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from .axes import Axis, Placement, broadcast, flattened, leaves, refined, regroup, volume
 from .builder import reduced_count
 from .ir import REDUCERS, Node, Shape
-from .memory import Buffer, Stored, Target, state_key
+from .memory import Buffer, Read, Stored, Target, interleaved, state_key
 
 # Past these, a chain is split: they bound the recursion, the compile time and the parameters' size.
 MAX_DEPTH = 96
@@ -36,7 +36,7 @@ class Value:
 
     | kind          | detail                                                   |
     |---------------|----------------------------------------------------------|
-    | read          | (buffer, strides, word of a partial state or None)       |
+    | read          | a Read                                                   |
     | reduce, merge | the reduced axes; a merge's operands are partial states  |
     | pool          | the axes that the window slides along, and those inside  |
     | result        | none: it finishes its operand, a reduce, merge or pool   |
@@ -107,7 +107,7 @@ class Trace:
 
     @property
     def reads(self) -> set[Buffer]:
-        return {value.detail[0] for value in self.values if value.kind == "read"}
+        return {value.detail.buffer for value in self.values if value.kind == "read"}
 
     def _start(self, node: Node) -> Placement:
         placement = _new_axes(node.shape, range(len(node.shape)))
@@ -134,7 +134,7 @@ class Trace:
             for placement, _ in self._seen.get(key, ()):
                 if _is_outside_windows(placement):
                     return placement
-        if node.op in POOLS or node in self._memory.stored:
+        if node.op in (*POOLS, "interleave") or node in self._memory.stored:
             return None
         for arg in node.args:
             below = self._infer(arg, known)
@@ -169,7 +169,11 @@ class Trace:
 
     def _compute(self, node: Node, placement: Placement) -> Value:
         if stored := self._memory.stored.get(node):
-            return self._add(Value("read", node, placement, detail=(*stored, None)))
+            return self._add(Value("read", node, placement, detail=Read(*stored)))
+        if node.op == "interleave":
+            if not (source := self._memory.stored.get(node.args[0])):
+                raise MustStore(node.args[0])
+            return self._add(Value("read", node, placement, detail=interleaved(node, source)))
         if node not in self._roots and node.args:
             is_wanted = node in self._memory.to_store or node.op == "copy"
             if is_wanted or self._depth > MAX_DEPTH or self._is_full():
@@ -239,8 +243,9 @@ class Trace:
             raise MustStore(node)
         assert states.strides is not None
         strides = (states.strides[0], *states.strides[2:])
+        spread = (tuple(free), *placement)
         words = tuple(
-            self._add(Value("read", node, (tuple(free), *placement), (), (states, strides, word)))
+            self._add(Value("read", node, spread, detail=Read(states, strides, word)))
             for word in range(REDUCERS[node.detail.reducer].state_size)
         )
         return Value("merge", node, placement, words, tuple(free))

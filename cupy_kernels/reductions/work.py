@@ -107,7 +107,7 @@ def is_turned(grouping: Grouping, operand: Operand) -> bool:
         bool(inner and outer and operand.buffer and grouping.turn_order)
         and operand.order[:1] == outer[:1]
         and inner[0] in operand.strides
-        and not (operand.steps or operand.is_partial)
+        and operand.may_turn
     )
 
 
@@ -133,13 +133,15 @@ def longest_pack(operand: Operand, axes: Sequence[Axis]) -> int:
     """The most elements along `axes` that always lie side by side and aligned."""
     if operand.buffer is None:
         return 1
+    broken = {*operand.steps, *(axis for index in operand.jumps.values() for axis in index.strides)}
     contiguous = [
         axis
         for i, axis in enumerate(axes)
-        if operand.strides.get(axis) == volume(axes[:i]) and axis not in operand.steps
+        if operand.strides.get(axis) == volume(axes[:i]) and axis not in broken
     ]
     run = leading(axes, contiguous)
     others = [stride for axis, stride in operand.strides.items() if axis not in run]
+    others += [operand.start, *(jump.distance for jump in operand.jumps)]
     # A longer pack than 16 bytes moves in several accesses, and needs no more alignment.
     alignment = operand.buffer.alignment
     aligned = 8 if alignment == 16 else alignment // operand.buffer.itemsize
