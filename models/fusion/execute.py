@@ -25,7 +25,7 @@ from .execute_plan import Launcher, Signature, expected_signature, layout_of, si
 class Executor:
     """A chain as a differentiable function of its inputs. Keep it: it caches its launch plans.
 
-    The caller promises that nothing else holds the inputs `private`, so backward may reuse them.
+    The caller promises that nothing else holds the inputs `private`, so results may overwrite them.
     """
 
     def __init__(self, chain: Chain, private: tuple[int, ...] = ()) -> None:
@@ -66,7 +66,9 @@ class Executor:
         if self._is_empty:
             return []
         layouts = [Layout(t.stride()) if t.is_meta else layout_of(t) for t in tensors]
-        steps = plan_chain(self.chain, layouts, device_of(tensors[0])).steps
+        is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        spare = () if is_trained else self.private
+        steps = plan_chain(self.chain, layouts, device_of(tensors[0]), spare=spare).steps
         return [(step.summary, step.plan.kernel) for step in steps]
 
     def describe(self, *tensors: Tensor, source: bool = False) -> list[str]:
@@ -90,7 +92,8 @@ class Executor:
             if any(needs):
                 planned = Training(self.chain, tensors, needs, device, self.private)
             else:
-                planned = Launcher(self.chain, list(map(layout_of, tensors)), device)
+                layouts = list(map(layout_of, tensors))
+                planned = Launcher(self.chain, layouts, device, spare=self.private)
             self._plans[key] = planned
         return planned
 

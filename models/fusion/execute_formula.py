@@ -98,7 +98,19 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
             return x.to(getattr(torch, node.detail)).to(x.dtype)
         case "detach":
             return x.detach()
+        case "interleave":
+            return _interleave(x, node)
     raise NotImplementedError(f"no torch formula for {node}")
+
+
+def _interleave(x: Tensor, node: Node) -> Tensor:
+    periods, shifts = node.detail
+    x = x.unflatten(1, (*periods, -1))
+    for shift, size in zip(shifts, node.shape[2:], strict=True):
+        # The first phase dim joins the first position dim, and the two go last.
+        positions = x.ndim - len(periods)
+        x = x.movedim((positions, 1), (-2, -1)).flatten(-2).narrow(-1, shift, size)
+    return x
 
 
 def _pointwise(node: Node, args: list[Tensor]) -> Tensor:

@@ -14,7 +14,8 @@ from bridge.launch import run
 from bridge.modes import observers
 from cupy_kernels.reductions.ir import Chain, Node, Shape, dense_strides, is_dense
 from cupy_kernels.reductions.memory import Buffer
-from cupy_kernels.reductions.plan import Layout, finish_compiling, plan_chain, start_compiling
+from cupy_kernels.reductions.plan import Layout, plan_chain
+from cupy_kernels.runtime.background import finish_compiling, start_compiling
 from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU, get_device
 from cupy_kernels.runtime.dtypes import ITEMSIZE
@@ -117,12 +118,12 @@ class Launcher:
     def prepare(self) -> None:
         """Starts compiling, unless a graph is being captured: other threads must then keep away."""
         if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            start_compiling(self.plan, self._card)
+            start_compiling(self.plan.kernels, self._card)
 
     def _launch(self, arrays: list[Tensor]) -> None:
         """Through the bridge, which checks every argument."""
         self.prepare()
-        finish_compiling(self.plan, self._card)
+        finish_compiling(self.plan.kernels, self._card)
         for plan, slots, numbers, _ in self.plan.steps:
             run(plan, *(self._flat(arrays, slot) for slot in slots), numbers)
         if self.device.type == "cuda":

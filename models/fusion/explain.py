@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from cupy_kernels.reductions.ir import Output, dense_strides
 
+from .convs.posed import PosedConv
 from .execute import Executor
 from .layout import channels_last, same_layout
 from .module import Fused
@@ -31,9 +32,11 @@ def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"explain takes a torch.nn.Module, not a {type(module).__name__}")
-    original = module._original if isinstance(module, Fused) else module
+    original, tune = module, True
+    if isinstance(module, Fused):
+        original, tune = module._original, module._runner.tune
     lines = [f"{type(original).__name__}:"]
-    runner = Runner(original, strict=False)
+    runner = Runner(original, strict=False, tune=tune)
     runner.observe = lambda step, values: lines.extend(_describe(step, values, source))
     args, kwargs = pytree.tree_map_only(Tensor, _copy, (inputs, keywords))
     devices = {
@@ -65,7 +68,10 @@ def _state_kept(module: nn.Module) -> Iterator[None]:
 
 def _describe(step: Step, values: Sequence[Any], source: bool) -> list[str]:
     if not isinstance(step.function, Executor):
-        return [f"  torch  {step.label}: {step.reason}"] if step.reason else []
+        lines = [f"  torch  {step.label}: {step.reason}"] if step.reason else []
+        if isinstance(step.function, PosedConv):
+            lines += [" " * 11 + kernel.name for kernel in step.function.kernels]
+        return lines
     results = ", ".join(map(_describe_output, step.function.chain.outputs))
     kernels = step.function.describe(*values, source=source)
     return [

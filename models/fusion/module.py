@@ -18,11 +18,11 @@ _SHARED = (
 )
 
 
-def fuse(module: nn.Module, strict: bool = False) -> nn.Module:
+def fuse(module: nn.Module, strict: bool = False, *, tune: bool = True) -> nn.Module:
     """Return a module that computes what `module` does, with what surrounds its convs fused.
 
-    Convs run in torch, in channels_last. Biases, activations, pools, reductions and norms run in
-    generated kernels, in as few passes over memory as they allow. Anything else stays in torch.
+    Convs run in torch, in a pose that suits them. Biases, activations, pools, reductions and norms
+    run in generated kernels, in as few passes over memory as they allow. The rest stays in torch.
     The result shares the original's parameters, buffers, children and attributes, under the same
     ``state_dict`` keys, and follows any later change to them.
 
@@ -30,10 +30,12 @@ def fuse(module: nn.Module, strict: bool = False) -> nn.Module:
         module: any module. It is not changed.
         strict: raise `FusionError` if anything but a conv, a view or dropout stays in torch:
             here if that shows without inputs, else at the call.
+        tune: on a GPU and without gradients, measure the ways to pose each large conv, once for
+            each size class, and remember the fastest on disk.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, not a {type(module).__name__}")
-    fused = Fused(module, strict)
+    fused = Fused(module, strict, tune)
     if strict:
         fused._runner.check_strict()
     return fused
@@ -60,14 +62,14 @@ class Fused(nn.Module):
     _original: nn.Module
     _runner: Runner
 
-    def __init__(self, module: nn.Module, strict: bool) -> None:
+    def __init__(self, module: nn.Module, strict: bool, tune: bool) -> None:
         super().__init__()
         del vars(self)["training"]
-        self._wrap(module, strict)
+        self._wrap(module, strict, tune)
 
-    def _wrap(self, module: nn.Module, strict: bool) -> None:
+    def _wrap(self, module: nn.Module, strict: bool, tune: bool) -> None:
         vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self).update(_original=module, _runner=Runner(module, strict))
+        vars(self).update(_original=module, _runner=Runner(module, strict, tune))
         vars(self)["forward"] = _forward_of(self._runner)
 
     def __getattr__(self, name: str) -> Any:
@@ -126,18 +128,19 @@ class Fused(nn.Module):
         self._original._load_from_state_dict(*args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> "Fused":
-        return Fused(self._original._replicate_for_data_parallel(), self._runner.strict)
+        replica = self._original._replicate_for_data_parallel()
+        return Fused(replica, self._runner.strict, self._runner.tune)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
             name: value for name, value in super().__getstate__().items() if name not in _SHARED
         }
         del state["forward"]
-        return state | {"_runner": (_FORMAT, self._runner.strict)}
+        return state | {"_runner": (_FORMAT, self._runner.strict, self._runner.tune)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        version, strict = state["_runner"][:2]
+        version, strict, tune = (*state["_runner"], True)[:3]  # `tune` may be left out.
         if version != _FORMAT:
             raise ValueError(f"this fused module was saved in format {version}, not {_FORMAT}")
         vars(self).update(state)
-        self._wrap(self._original, strict)
+        self._wrap(self._original, strict, tune)

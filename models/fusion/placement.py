@@ -10,7 +10,6 @@ import torch
 from cupy_kernels.reductions.ir import Node, Output, Shape
 
 from .forms import IN_TORCH, Form, Forms, any_layout
-from .halving import halve_large_convs
 from .layout import channels_last, dense_like, same_layout
 from .lazy import ChainBuilder, Lazy, Role, dtype_name
 from .steps import Step, donate_conv_outputs, executor_of
@@ -66,11 +65,8 @@ class Placement:
         for counter in self._counters:
             reads = (self._fetch(counter, any_layout(counter)),)
             self._emit(lambda count: count.add_(1), reads, "add_", "it counts batches")
-        kept = set(self.registers.values())
-        if torch.is_grad_enabled():  # Backward needs the conv's whole output, so no halves.
-            self.steps = donate_conv_outputs(self.steps, kept)
-        else:
-            self.steps = halve_large_convs(self.steps, kept, self._registers)
+        if torch.is_grad_enabled():
+            self.steps = donate_conv_outputs(self.steps, set(self.registers.values()))
 
     def _emit(self, function: Any, reads: Sequence[int], label: str, reason: str) -> int:
         register = next(self._registers)
@@ -80,7 +76,6 @@ class Placement:
     def _call(self, value: Lazy) -> None:
         reads = [self._fetch(x, self._forms.read(value, x)) for x in value.operands]
         register = self._emit(value.call, reads, value.label, value.reason)
-        self.steps[-1] = self.steps[-1]._replace(is_conv=value.role is Role.CONV)
         self._stored[value][self._forms.written(value)] = register
 
     def _finish(self) -> None:

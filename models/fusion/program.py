@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .aliasing import resolve_writes
 from .calls import function_of, label_of
 from .capture import autocast_state
+from .convs.arrange import arrange_convs
+from .convs.tuning import conditions, is_capturing
 from .errors import FusionError
 from .lowering import Numbers, Planner, Segment
 from .signature import signature
-from .steps import Step, compile_ahead
-
-Observer = Callable[[Step, Sequence[Any]], None]
+from .steps import Observer, Step, compile_ahead, freeing, run_steps
 
 _MAX_PLANS = 512
 
@@ -36,6 +36,7 @@ class Program:
             nodes their module in ``meta["module"]``. The output is a flat list.
         protect_inputs: compute on a copy wherever the graph would write to an input.
         numbers: shared by the graphs of one module, so that a number which changes is noticed.
+        tune: let the pose of large convs be chosen by measuring.
         call_module: runs a submodule that stays in torch.
     """
 
@@ -46,6 +47,7 @@ class Program:
         strict: bool,
         protect_inputs: bool,
         numbers: Numbers,
+        tune: bool = True,
         call_module: Callable[..., Any] = nn.Module.__call__,
     ) -> None:
         resolve_writes(graph, protect_inputs)
@@ -58,6 +60,7 @@ class Program:
         self._first = len(inputs) + len(attributes)
         self._index = {node: index for index, node in enumerate(self.nodes)}
         self._strict, self._numbers, self._call_module = strict, numbers, call_module
+        self._tune = tune
         # By first node, then by the registers that a plan looked at, then by what they held.
         self._plans: dict[int, dict[tuple[int, ...], dict[Hashable, Segment]]] = {}
         self._planning = threading.RLock()
@@ -81,34 +84,30 @@ class Program:
         start, end = self._first, len(self.nodes)
         while start < end:
             segment = self._segment(start, registers)
-            for step in segment.steps:
-                function, reads, writes, _, _, frees, _, _ = step
-                if observe:
-                    observe(step, [registers[read] for read in reads])
-                if type(writes) is int:
-                    registers[writes] = function(*[registers[read] for read in reads])
-                else:
-                    results = function(*[registers[read] for read in reads])
-                    registers.update(zip(writes, results, strict=True))  # type: ignore[arg-type]
-                    del results
-                for register in frees:
-                    del registers[register]
+            run_steps(segment.steps, registers, observe)
             if self._strict and segment.unfused:
                 raise refuse(segment.unfused)
             start = segment.stop + (segment.reason is not None)
         return registers[end - 1]
 
     def _segment(self, start: int, registers: dict[int, Any]) -> Segment:
-        settings = autocast_state(), torch.is_grad_enabled(), torch._C._get_cudnn_enabled()
+        is_trained = torch.is_grad_enabled()
+        tuned = conditions() if self._tune and not is_trained else None
+        settings = autocast_state(), is_trained, torch._C._get_cudnn_enabled(), tuned
         for inspected, plans in self._plans.get(start, {}).items():
             key = (settings, *[signature(registers[register]) for register in inspected])
             if (segment := plans.get(key)) is not None:
                 return segment
         with self._planning, _disable_current_modes():
-            segment = self._complete(Planner(self.nodes, registers, self._numbers).plan(start))
+            segment = Planner(self.nodes, registers, self._numbers).plan(start)
             if self._strict and segment.unfused and not segment.invalid:
                 raise refuse(segment.unfused)
+            if not is_trained:  # Backward needs each conv as it was given, and its whole output.
+                segment = segment._replace(steps=arrange_convs(segment.steps, tuned))
+            segment = self._complete(segment)
             compile_ahead(segment.steps, {read: registers[read] for read in segment.inspected})
+            if tuned and is_capturing():
+                return segment  # A later call can measure.
             # Other threads read these tables with no lock, so the outer one is replaced whole.
             groups = {segment.inspected: {}, **self._plans.get(start, {})}
             plans = groups[segment.inspected]
@@ -128,18 +127,11 @@ class Program:
                 Step(self._bind(node), reads, segment.stop, label_of(node), segment.reason)
             )
             following += 1
-        dropped = {len(self.nodes) - 1}
-        for position, step in reversed(list(enumerate(steps))):
-            frees = {
-                r for r in (*step.reads, *step.written) if self._is_dead(r, following)
-            } - dropped
-            steps[position] = step._replace(frees=tuple(frees))
-            dropped |= frees
-        return segment._replace(steps=steps)
+        return segment._replace(steps=freeing(steps, lambda r: self._is_dead(r, following)))
 
     def _is_dead(self, register: int, following: int) -> bool:
-        if 0 <= register < self._first:  # The caller holds these anyway.
-            return False
+        if 0 <= register < self._first or register == len(self.nodes) - 1:
+            return False  # The caller holds the inputs anyway, and wants the output.
         return register < 0 or all(self._index[u] < following for u in self.nodes[register].users)
 
     def _bind(self, node: fx.Node) -> Callable[..., Any]:

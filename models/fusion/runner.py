@@ -18,9 +18,9 @@ from .execute_autograd import saved_tensor_hooks
 from .intercept import has_hooks, module_calls
 from .layers import is_opaque
 from .lowering import Numbers, refusal
-from .program import Observer, Program, refuse
+from .program import Program, refuse
 from .signature import flatten, is_constant, signature
-from .steps import Step
+from .steps import Observer, Step
 from .watch import Watch
 
 # Enough for training and evaluation, with and without gradients, at several shapes.
@@ -72,8 +72,10 @@ class Runner:
     # Code that torch.compile traces can hand over a string, but not an object.
     by_id: ClassVar["WeakValueDictionary[str, Runner]"] = WeakValueDictionary()
 
-    def __init__(self, module: nn.Module, strict: bool, root: "Runner | None" = None) -> None:
-        self.module, self.strict = module, strict
+    def __init__(
+        self, module: nn.Module, strict: bool, tune: bool, root: "Runner | None" = None
+    ) -> None:
+        self.module, self.strict, self.tune = module, strict, tune
         self.observe: Observer | None = None
         self.compiled: list[object] = []  # What torch.compile's graphs of this module refer to.
         self.id = hex(id(self))
@@ -185,6 +187,7 @@ class Runner:
             strict=self.strict,
             protect_inputs=self._root is self,
             numbers=self._numbers,
+            tune=self.tune,
             call_module=self._root.by_children,
         )
         shapes = _shapes(tensors, program) if specialized else None
@@ -251,5 +254,5 @@ class Runner:
             if id(module) not in members or type(module).__call__ is not nn.Module.__call__:
                 return None
             self._children = {key: child for key, child in self._children.items() if key in members}
-            self._children[id(module)] = Runner(module, strict=False, root=self)
+            self._children[id(module)] = Runner(module, strict=False, tune=self.tune, root=self)
         return self._children[id(module)]

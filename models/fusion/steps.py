@@ -9,6 +9,8 @@ import torch
 
 from cupy_kernels.reductions.ir import Chain, Shape
 
+from .convs.conv import Conv
+from .convs.posed import PosedConv
 from .execute import Executor
 
 # A network repeats its blocks, and equal chains need planning only once.
@@ -31,12 +33,41 @@ class Step(NamedTuple):
     reason: str = ""
     frees: tuple[int, ...] = ()
     layouts: tuple[Shape | None, ...] = ()
-    is_conv: bool = False
 
     @property
     def written(self) -> tuple[int, ...]:
         """`writes`, always as a tuple."""
         return (self.writes,) if isinstance(self.writes, int) else self.writes
+
+
+Observer = Callable[[Step, Sequence[Any]], None]
+
+
+def run_steps(
+    steps: Sequence[Step], registers: dict[int, Any], observe: Observer | None = None
+) -> None:
+    for step in steps:
+        function, reads, writes, _, _, frees, _ = step
+        if observe:
+            observe(step, [registers[read] for read in reads])
+        if type(writes) is int:
+            registers[writes] = function(*[registers[read] for read in reads])
+        else:
+            results = function(*[registers[read] for read in reads])
+            registers.update(zip(writes, results, strict=True))  # type: ignore[arg-type]
+            del results
+        for register in frees:
+            del registers[register]
+
+
+def freeing(steps: Sequence[Step], is_dead: Callable[[int], bool]) -> list[Step]:
+    """The steps, which now drop each register that is dead after them all at its last use."""
+    result, dropped = [], set[int]()
+    for step in reversed(steps):
+        frees = set(filter(is_dead, (*step.reads, *step.written))) - dropped
+        result.append(step._replace(frees=tuple(frees)))
+        dropped |= frees
+    return result[::-1]
 
 
 def executor_of(chain: Chain, private: tuple[int, ...] = ()) -> Executor:
@@ -48,7 +79,7 @@ def executor_of(chain: Chain, private: tuple[int, ...] = ()) -> Executor:
 def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Step]:
     """The steps, with each chain told which of its inputs are conv outputs that only it reads."""
     readers = Counter(read for step in steps for read in step.reads)
-    made = {step.writes for step in steps if step.is_conv}
+    made = {step.writes for step in steps if isinstance(step.function, Conv)}
     result = []
     for step in steps:
         private = tuple(
@@ -75,6 +106,8 @@ def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
     for step in steps:
         if torch.is_grad_enabled() and trained.intersection(step.reads):
             trained.update(step.written)
+        if isinstance(step.function, PosedConv):
+            step.function.prepare()
         if not isinstance(step.function, Executor) or None in step.layouts:
             continue
         blanks = [

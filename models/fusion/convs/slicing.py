@@ -1,111 +1,101 @@
-"""Run a conv on half of the batch at a time, where we would otherwise need more memory than eager.
-
-We hold a channels_last copy of the conv's input beside its output. Eager torch usually holds more:
-a second tensor as large as that output. But if the output is at once pooled or reduced, it does
-not. Then what we keep of it is small too, so two halves of that cost next to nothing to join.
-"""
+"""Run a conv and its chains on a slice of the batch at a time."""
 
 import dataclasses
 import functools
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterator
 
 import torch
 from torch import Tensor
 
 from cupy_kernels.reductions.ir import Chain, Node, Output, dense_strides
-from cupy_kernels.runtime.dtypes import ITEMSIZE
 
-from .execute import Executor
-from .steps import Step, executor_of
+from ..steps import Step, executor_of
+from .site import Site, chain_of
 
 # Below this many bytes of conv output, half of it would not keep the GPU as busy.
 LARGE = 2**28
 _LEAST_SHRINKAGE = 16
 
 
-def halve_large_convs(
-    steps: Sequence[Step], kept: Container[int], registers: Iterator[int]
-) -> list[Step]:
-    """The steps, with each such run of chain, conv and chain done in halves.
+def exceeds_eager(site: Site) -> bool:
+    """Whether the conv needs halves to stay within the memory that eager torch takes.
 
-    Args:
-        kept: the registers that are read after the steps.
-        registers: gives unused registers.
+    We hold a channels_last copy of the conv's input beside its output. Eager torch usually holds
+    more: a second tensor as large as that output. But if the output is at once pooled or reduced,
+    it does not. Then what we keep of it is small too, so two halves cost next to nothing to join.
     """
-    result: list[Step] = []
-    index = 0
-    while index < len(steps):
-        run, later = steps[index : index + 3], steps[index + 3 :]
-        halves = None
-        if len(run) == 3 and run[1].is_conv:
-            between = {*run[0].written, *run[1].written}
-            if not any(r in kept for r in between) and not any(
-                between.intersection(s.reads) for s in later
-            ):
-                halves = _in_halves(*run, registers=registers)
-        result += halves or run[:1]
-        index += 3 if halves else 1
-    return result
+    conv, numel = site.conv, math.prod(site.conv.output_shape)
+    if not (site.before and site.after) or numel * conv.dtype.itemsize < LARGE:
+        return False
+    last = chain_of(site.after)
+    if sum(output.node.numel for output in last.outputs) * _LEAST_SHRINKAGE > numel:
+        return False
+    # One of these is the bias, which eager adds in place.
+    full = [node for node in last.nodes if node.op == "pointwise" and node.numel >= numel]
+    return len(full) <= 1 or math.prod(conv.shape) > numel
 
 
-def _in_halves(
-    before: Step, conv: Step, after: Step, *, registers: Iterator[int]
+def in_slices(
+    site: Site,
+    count: int,
+    steps_of: Callable[[Site], list[Step]],
+    registers: Iterator[int],
+    reason: str,
 ) -> list[Step] | None:
-    if not (isinstance(before.function, Executor) and isinstance(after.function, Executor)):
+    """The steps of `count` like sites, one for each slice; None unless samples stay apart."""
+    before, conv, after, is_adjacent = site
+    batch, whole = site.conv.shape[0], conv.reads[0]
+    if before:
+        source = max(chain_of(before).inputs, key=lambda node: node.numel)
+        whole = before.reads[chain_of(before).inputs.index(source)]
+    if not (after and is_adjacent and 2 <= count <= batch):
         return None
-    if (
-        before.writes != conv.reads[:1]
-        or conv.writes not in after.reads
-        or conv.reads[0] in after.reads
-    ):
-        return None
-    first, last = before.function.chain, after.function.chain
-    source = max(first.inputs, key=lambda node: node.numel)
-    product = last.inputs[after.reads.index(conv.written[0])]
-    batch = product.shape[0]
-    if batch < 2 or source.shape[:1] != (batch,) or not _exceeds_eager(first, last, product):
+    if conv.reads[1] == whole or (before and source.shape[:1] != (batch,)):
         return None
 
-    steps, pieces = [], []
-    for start, size in ((0, batch // 2), (batch // 2, batch - batch // 2)):
-        chains = _resized(first, source, size), _resized(last, product, size)
-        if chains[0] is None or chains[1] is None:
+    last, steps = chain_of(after), []
+    for output, register in zip(last.outputs, after.written, strict=True):
+        steps.append(Step(functools.partial(_allocate, output), (whole,), register))
+    for index in range(count):
+        start = batch * index // count
+        size = batch * (index + 1) // count - start
+        piece = next(registers)
+        names = {r: next(registers) for step in site.steps for r in step.written}
+        first = before and _on_slice(before, source, size, names | {whole: piece})
+        then = _on_slice(after, last.inputs[site.place], size, names)
+        if not then or (before and not first):
             return None
-        whole = before.reads[first.inputs.index(source)]
-        names = {
-            r: next(registers) for r in (whole, *before.written, *conv.written, *after.written)
-        }
+        smaller = dataclasses.replace(site.conv, shape=(size, *site.conv.shape[1:]))
+        reads = (names.get(conv.reads[0], piece), conv.reads[1])
+        middle = conv._replace(function=smaller, reads=reads, writes=names[conv.written[0]])
         narrow = functools.partial(torch.narrow, dim=0, start=start, length=size)
-        steps.append(
-            Step(narrow, (whole,), names[whole], "narrow", "half of the batch, to save memory")
-        )
-        for step, chain in ((before, chains[0]), (conv, None), (after, chains[1])):
-            reads = tuple(
-                r if step is not before and r == whole else names.get(r, r) for r in step.reads
-            )
-            writes = (
-                names[step.writes]
-                if isinstance(step.writes, int)
-                else tuple(names[r] for r in step.writes)
-            )
-            function = executor_of(chain) if chain else step.function
-            steps.append(step._replace(function=function, reads=reads, writes=writes))
-        pieces.append(steps[-1].written)
-    for output, register, *halves in zip(last.outputs, after.written, *pieces, strict=True):
-        join = functools.partial(_join, output)
-        steps.append(Step(join, tuple(halves), register, "cat", "it joins the halves"))
+        steps.append(Step(narrow, (whole,), piece, "narrow", reason))
+        steps += steps_of(Site(first, middle, then, True))
+        join = functools.partial(_join, start)
+        steps += [Step(join, (r, names[r]), (), "copy_", "it joins them") for r in after.written]
     return steps
 
 
-def _exceeds_eager(first: Chain, last: Chain, product: Node) -> bool:
-    """Whether the conv's output is large, shrinks much, and has no equal in eager's memory."""
-    if product.numel * ITEMSIZE[product.detail] < LARGE:
-        return False
-    if sum(output.node.numel for output in last.outputs) * _LEAST_SHRINKAGE > product.numel:
-        return False
-    # One of these is the bias, which eager adds in place.
-    full = [node for node in last.nodes if node.op == "pointwise" and node.numel >= product.numel]
-    return len(full) <= 1 or first.outputs[0].node.numel > product.numel
+def _on_slice(step: Step, batched: Node, size: int, names: dict[int, int]) -> Step | None:
+    chain = _resized(chain_of(step), batched, size)
+    if chain is None:
+        return None
+    return step._replace(
+        function=executor_of(chain),
+        reads=tuple(names.get(register, register) for register in step.reads),
+        writes=tuple(names[register] for register in step.written),
+    )
+
+
+def _allocate(output: Output, like: Tensor) -> Tensor:
+    shape, dtype = output.node.shape, getattr(torch, output.dtype)
+    return like.new_empty_strided(shape, output.strides or dense_strides(shape), dtype=dtype)
+
+
+def _join(start: int, whole: Tensor, piece: Tensor) -> tuple[()]:
+    whole.narrow(0, start, len(piece)).copy_(piece)
+    return ()
 
 
 def _resized(chain: Chain, batched: Node, size: int) -> Chain | None:
@@ -143,10 +133,3 @@ def _keeps_samples_apart(node: Node, batched: Container[Node]) -> bool:
             return bool(node.detail[0] == 0)
     # A reduction over the batch, or a reshape that mixes samples, has changed the first size.
     return node.op in ("reduce", "reshape", "cast", "detach")
-
-
-def _join(output: Output, first: Tensor, second: Tensor) -> Tensor:
-    shape = output.node.shape
-    result = first.new_empty_strided(shape, output.strides or dense_strides(shape))
-    result[: len(first)], result[len(first) :] = first, second
-    return result

@@ -1,90 +1,20 @@
 """Convolutions: torch runs them, in channels_last and with no bias, which joins the next chain."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cupy_kernels.reductions.builder import Builder
 from cupy_kernels.reductions.ir import Node, Shape, dense_strides
 
+from ..convs.conv import Conv, Geometry
 from ..layout import autocast_dtype, channels_last, suggests_channels_last
 from ..lazy import Lazy, Role, floating, fused
 from ..spelling import Kind, spells
 from .pools import per_dim
 from .views import reshape
-
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-class Geometry(NamedTuple):
-    """A conv's settings, one number for each spatial dim. `padding` may also be "same"."""
-
-    stride: Shape
-    padding: Shape | str
-    dilation: Shape
-    transposed: bool
-    output_padding: Shape
-    groups: int
-
-    def output_shape(self, x: Shape, weight: Shape) -> Shape:
-        """Raises if the shapes do not fit."""
-        taken, given = weight[1] * self.groups, weight[0]
-        if self.transposed:
-            taken, given = given, taken
-        sizes = list(x[2:])
-        if not isinstance(self.padding, str):
-            for dim, (size, stride) in enumerate(zip(x[2:], self.stride, strict=True)):
-                reach = self.dilation[dim] * (weight[dim + 2] - 1) + 1 - 2 * self.padding[dim]
-                grown = (size - 1) * stride + reach + self.output_padding[dim]
-                sizes[dim] = grown if self.transposed else (size - reach) // stride + 1
-        if x[1] != taken or len(x) != len(weight) or min(sizes) < 1:
-            raise ValueError(f"a weight of shape {weight} does not fit an input of shape {x}")
-        return (x[0], given, *sizes)
-
-    def as_2d(self) -> "Geometry":
-        """A 1-d conv as a 2-d conv over one row."""
-        return self._replace(
-            stride=(1, *self.stride),
-            padding=self.padding if isinstance(self.padding, str) else (0, *self.padding),
-            dilation=(1, *self.dilation),
-            output_padding=(0, *self.output_padding),
-        )
-
-    def bind(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """The conv as a function of its input and weight."""
-        stride, padding, dilation, transposed, output_padding, groups = self
-        if transposed:
-            function = getattr(F, f"conv_transpose{len(stride)}d")
-            return lambda x, w: function(
-                x, w, None, stride, padding, output_padding, groups, dilation
-            )
-        function = getattr(F, f"conv{len(stride)}d")
-        return lambda x, w: function(x, w, None, stride, padding, dilation, groups)
-
-
-def _in_channels_last(
-    geometry: Geometry, x: Lazy, weight: Lazy, dtype: torch.dtype
-) -> Callable[[Tensor, Tensor], Tensor]:
-    """The conv of an input that is in channels_last and in `dtype`."""
-    is_1d = x.ndim == 3
-    conv = (geometry.as_2d() if is_1d else geometry).bind()
-    memory_format = _FORMATS[max(x.ndim, 4)]
-    # With one channel or one pixel the input's strides say nothing, so the weight's must.
-    is_ambiguous = x.shape[1] == 1 or x.numel == x.shape[0] * x.shape[1]
-    if weight.dtype == dtype and not is_ambiguous and not is_1d:
-        return conv
-
-    def run(x: Tensor, weight: Tensor) -> Tensor:
-        if is_1d:  # torch's 1-d conv makes its input contiguous.
-            x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        result = conv(x, weight.to(dtype, memory_format=memory_format))
-        return result.squeeze(2) if is_1d else result
-
-    return run
 
 
 def _eager_strides(geometry: Geometry, x: Lazy, weight: Lazy, shape: Shape) -> Shape:
@@ -126,7 +56,10 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
         and x.numel
         and (x.device.type == "cpu" or torch.backends.cudnn.enabled)
     ):
-        result.role, result.call = Role.CONV, _in_channels_last(geometry, x, weight, dtype)
+        result.role = Role.CONV
+        result.call = Conv(
+            geometry, x.shape, dtype, x.device, weight.shape, weight.strides, weight.dtype
+        )
         result.reason = "a conv, in channels_last"
     if bias is None:
         return result

@@ -1,0 +1,1 @@
+"""How each conv of a plan is posed to cuDNN."""

@@ -1,0 +1,212 @@
+"""Every way to pose a conv computes that conv. Here each is imposed, and nothing is measured."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import channels_last, check_fused, net, randn, steps
+from support import assert_compiles
+from torch import nn
+
+import bridge
+import models
+from cupy_kernels.convs.dims import Dim
+from cupy_kernels.convs.pose import Pose, Problem
+from cupy_kernels.runtime.device import EMULATED
+from models.fusion.convs import tuning
+from models.fusion.convs.choices import Choice
+from models.fusion.convs.ways import FOLDS, FORMS, Way, promising_ways
+
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def impose(monkeypatch):
+    def impose(*way, finish="whole"):
+        monkeypatch.setattr(tuning, "choose", lambda site, _: Choice(Way(*way), finish))
+
+    return impose
+
+
+def names(launches):
+    return {launch.name.partition("<")[0] for launch in launches}
+
+
+def random_conv(rng):
+    rank = rng.choice([1, 2, 2, 3, 3])
+    kernel, stride, padding, dilation, sizes = (
+        rng.choices(values, k=rank)
+        for values in [(1, 2, 3, 4, 5), (1, 1, 2, 3), (0, 0, 1, 3), (1, 1, 1, 2), (1, 3, 4, 8, 9)]
+    )
+    channels = rng.choice([1, 3, 4, 20]), rng.choice([1, 2, 4])
+    if rng.random() < 0.5:
+        extra = [rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+        kind, settings = "ConvTranspose", (stride, padding, extra)
+    else:
+        kind, settings = "Conv", (1, "same") if rng.random() < 0.2 else (stride, padding)
+    layer = getattr(nn, f"{kind}{rank}d")(*channels, kernel, *settings, dilation=dilation)
+    return layer, torch.randn(rng.choice([1, 3]), channels[0], *sizes)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("form", FORMS)
+def test_any_conv_in_any_pose_keeps_infinities_and_nans_in_place(
+    form, device, planning_only, impose
+):
+    """Small integers make every sum exact, so the results must be equal."""
+    rng, count = random.Random(form), 0
+    while count < 25:
+        layer, x = random_conv(rng)
+        layer.requires_grad_(False).weight.random_(1, 4).mul_(layer.weight.clone().random_(2) - 0.5)
+        layer.bias.random_(4), x.random_(-3, 4)
+        for value in rng.sample([torch.inf, -torch.inf, torch.nan], rng.randrange(3)):
+            x[tuple(map(rng.randrange, x.shape))] = value
+        try:
+            expected = copy.deepcopy(layer).double()(x.double())
+        except RuntimeError:
+            continue  # The kernel does not fit the input.
+        if not expected.numel():
+            continue
+        way, count = (form, rng.choice(FOLDS), rng.random() < 0.5), count + 1
+        impose(*way)
+        x = x.to(device) if count % 3 else channels_last(x.to(device))
+        with torch.no_grad(), bridge.trace() as launches:
+            found = models.fuse(layer.to(device))(x)
+        assert "pose_weight" in names(launches)
+        # Some of cuDNN's algorithms round even integers.
+        torch.testing.assert_close(
+            found.cpu(), expected.float(), rtol=0, atol=0.01, equal_nan=True, msg=f"{layer}, {way}"
+        )
+
+
+CONVS = {
+    "few channels in 3-d": (lambda: nn.Conv3d(3, 16, 3), (2, 3, 5, 6, 16)),
+    "strided stem": (lambda: nn.Conv2d(3, 32, 7, 2, 3), (2, 3, 12, 16)),
+    "padded": (lambda: nn.Conv2d(8, 32, 3, padding=1), (2, 8, 7, 16)),
+    "transposed in 3-d": (lambda: nn.ConvTranspose3d(8, 8, 5, 2, 2), (2, 8, 3, 4, 4)),
+    "transposed in 1-d": (lambda: nn.ConvTranspose1d(24, 16, 4, 2, 1), (2, 24, 21)),
+    "groups": (lambda: nn.Conv2d(8, 8, 3, groups=4), (2, 8, 7, 8)),
+}
+
+
+def ways_of(module, x, monkeypatch):
+    found = []
+    monkeypatch.setattr(tuning, "choose", lambda site, _: found.extend(promising_ways(site)))
+    with torch.no_grad():
+        models.fuse(module)(x)
+    return found
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, *(pytest.param(each, marks=gpu) for each in (torch.bfloat16, torch.float16))],
+)
+@pytest.mark.parametrize("name", CONVS)
+def test_each_way_that_would_be_measured_is_accurate(
+    name, dtype, device, planning_only, impose, monkeypatch
+):
+    make, shape = CONVS[name]
+    module = nn.Sequential(make(), nn.Tanh()).to(device, dtype)
+    x = randn(*shape, device=device, dtype=dtype)
+    ways = ways_of(module, x, monkeypatch)
+    assert ways[:2] == [Way(), Way("contiguous")] and len(ways) <= 16
+    assert (len(ways) == 2) == (name == "groups")
+    for way in ways:
+        impose(*way)
+        with bridge.trace() as launches:
+            check_fused(module, x)
+        assert ("pose_weight" in names(launches)) == (way.form in FORMS)
+
+
+CHAINS = {
+    "transposed back": lambda m, y: y.tanh(),
+    "pool": lambda m, y: F.max_pool2d(y, 3, 2, 1),
+    "norm": lambda m, y: m.norm(y),
+    "split dims": lambda m, y: F.adaptive_avg_pool2d(y, (3, 5)),
+    "flattened": lambda m, y: y.flatten(2).softmax(2),
+}
+
+
+@pytest.mark.parametrize("channels", [8, pytest.param(1, marks=gpu), pytest.param(64, marks=gpu)])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_interleaves_the_phases_as_it_reads(name, channels, device, impose):
+    parts = {"conv": nn.ConvTranspose2d(4, channels, 3, 2, 1), "norm": nn.BatchNorm2d(channels)}
+    module = net(lambda m, x: CHAINS[name](m, m.conv(x)), device, **parts)
+    x = channels_last(randn(2, 4, 5, 8, device=device))
+    impose("cells", 2)
+    check_fused(module, x)
+    with torch.no_grad():
+        chains, in_torch = steps(module, x)
+    assert len(chains) == 1 and f"2x2 conv from 8 to {8 * channels} channels" in in_torch[0]
+
+
+NEIGHBOURS = {
+    "returned as it is": lambda m, x: m.a(x),
+    "read twice": lambda m, x: ((y := m.a(x)).relu(), m.c(y)),
+    "conv after conv": lambda m, x: m.c(m.a(x.tanh())).tanh(),
+    "two convs and one chain": lambda m, x: (m.a(x) + m.b(x * 2)).relu(),
+    "weight computed": lambda m, x: F.conv_transpose2d(x, m.a.weight.mT.tanh(), stride=2),
+    "input with gaps": lambda m, x: m.a(x[:, :, 1::2, 1:]),
+}
+
+
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, impose):
+    layers = {key: nn.ConvTranspose2d(3, 3, 3, 2, bias=False) for key in "abc"}
+    module, x = net(NEIGHBOURS[name], device, **layers), randn(2, 3, 4, 5, device=device)
+    for way in [("contiguous",), ("pixels",), ("windows", 2)]:
+        impose(*way)
+        check_fused(module, x)
+        check_fused(module, channels_last(x))
+
+
+def test_autocast_and_changed_weights(device, planning_only, impose):
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh()).to(device)
+    fused, x = models.fuse(module), randn(2, 3, 6, 9, device=device)
+    impose("windows", 4)
+    for _ in range(2):
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16), bridge.trace() as launches:
+            ours, eager = fused(x), module(x)
+        assert "pose_input" in names(launches)
+        bridge.check_tensors(ours, copy.deepcopy(module).double()(x.double()), eager)
+        module[0].weight.data.normal_(std=0.2)
+
+
+def test_gradients_never_meet_a_pose(device, planning_only, impose):
+    impose("windows", 4)
+    module, x = nn.Conv2d(3, 8, 3).to(device), randn(2, 3, 6, 9, device=device)
+    with bridge.trace() as launches:
+        models.fuse(module)(x).sum().backward()
+    assert not launches and module.weight.grad.any()
+
+
+@pytest.mark.parametrize("way", [("channels_last",), ("cells", 2)])
+def test_in_place_the_result_takes_the_convs_memory(way, device, impose):
+    module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh()).to(device)
+    x = channels_last(randn(2, 4, 6, 10, device=device))
+    impose(*way, finish="in place")
+    with bridge.trace() as launches:
+        check_fused(module, x)
+    conv_output, _bias, _numbers = launches[-1].kernel.signature.parameters
+    assert not conv_output.const
+
+
+@pytest.mark.parametrize("way", [("channels_last",), ("pixels",)])
+def test_slices_that_fit_the_cache(way, device, planning_only, impose, monkeypatch):
+    module = nn.Sequential(nn.ConvTranspose2d(3, 4, 2, 2), nn.GroupNorm(2, 4)).to(device)
+    x = randn(7, 3, 4, 4, device=device)
+    small = EMULATED._replace(l2_bytes=2 * 3 * module(x)[0].nbytes)
+    monkeypatch.setattr("models.fusion.convs.choices.get_device", lambda index: small)
+    impose(*way, finish="L2 slices")
+    check_fused(module, x)
+    with torch.no_grad():
+        assert sum("L2" in line for line in steps(module, x)[1]) == 3
+
+
+def test_the_kernels_compile():
+    pose = Pose(Problem(1, 8, 8, (Dim(),) * 3, False, "float16"), "windows")
+    plans = [pose.weight_plan("float32"), pose.input_plan("float32", packed=True)[0]]
+    for plan in (*plans, pose.inspect_plan(), pose.mend_plan("float32", "float32", EMULATED)):
+        assert_compiles(plan.kernel)
