@@ -20,8 +20,10 @@ from cupy_kernels.runtime.installation import installed_wheels
 from .harness import Figure, Row, load_section
 from .workers import run_jobs
 
-# The last two use the profiler, which slows the later launches of a process.
-SECTIONS = ("planar", "stacks", "splines", "workbench", "reductions", "blocks", "training")
+SECTIONS = (
+    *("planar", "stacks", "splines", "workbench", "reductions"),
+    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training"),
+)
 HERE = Path(__file__).parent
 
 

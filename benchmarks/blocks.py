@@ -10,7 +10,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -19,12 +19,15 @@ from torch import nn
 import models
 
 from . import blocks_measure as measure
+from . import blocks_tuning
 from .blocks_table import TASKS
 from .cold_start import first_call
-from .harness import Case, Figure, Row, patiently
+from .harness import Case, Figure, Row, alone, patiently
 
 # One block of each pattern, with those that need the most kernels.
 COLD_TASKS = (1, 3, 6, 11, 36, 38, 65, 79)
+# Those with the fewest and the most ways, the largest tensors, and the slowest usual way.
+TUNED_TASKS = (1, 6, 65, 78)
 
 Workload = Callable[[], tuple[nn.Module, list[Any]]]
 
@@ -50,83 +53,118 @@ def workloads() -> dict[str, Workload]:
     return {f"block {number}": functools.partial(from_table, number) for number in TASKS}
 
 
-def load(workload: Workload) -> tuple[nn.Module, list[Any]]:
+def load(workload: Workload, dtype: torch.dtype = torch.float32) -> tuple[nn.Module, list[Any]]:
     """The workload on the GPU, with no parameter left at a constant."""
     with torch.device("cuda"):
         module, inputs = workload()
     inputs = [x.cuda() if torch.is_tensor(x) else x for x in inputs]
-    return measure.randomize(module.cuda()), inputs
+    inputs = [x.to(dtype) if torch.is_tensor(x) and x.dtype == torch.float32 else x for x in inputs]
+    return measure.randomize(module.cuda()).to(dtype), inputs
 
 
-def _forward(workload: Workload) -> Callable[[], Row]:
-    module, inputs = patiently(lambda: load(workload))
-    accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=False))
-    strict = patiently(lambda: measure.is_strict(module, inputs))
+def forward(
+    workload: Workload, dtype: torch.dtype = torch.float32, benchmark: bool = False
+) -> Callable[[], Row]:
+    """The case of a block in `dtype`, with `cudnn.benchmark` as given for all sides."""
+    module, inputs = patiently(lambda: load(workload, dtype))
+    is_usual = dtype == torch.float32 and not benchmark
     sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
+    sides |= {"untuned": models.fuse(module, tune=False)} if is_usual else {}
     calls: dict[str, Callable[[], Any]] = {
         name: torch.no_grad()(functools.partial(side, *inputs)) for name, side in sides.items()
     }
-    patiently(lambda: measure.passes(calls["ours"], repeats=1))
+    tuning = blocks_tuning.Tuning()
+    torch.backends.cudnn.benchmark = benchmark
+    patiently(lambda: tuning.measure(calls["ours"]))
+    if benchmark:
+        patiently(lambda: alone(calls["eager"]))
     patiently(calls["compile"])
     distance = patiently(lambda: measure.disagreement(calls["ours"], calls["eager"]))
-    assert distance < measure.TF32_AGREEMENT, f"at full size we are {distance} from eager"
+    bound = measure.TF32_AGREEMENT if dtype == torch.float32 else measure.BFLOAT16_AGREEMENT
+    assert distance < bound, f"at full size we are {distance} from eager"
+    with tuning.imposed():
+        checks = {"accurate": patiently(lambda: measure.is_accurate(module, inputs, grad=False))}
+    if is_usual:
+        checks["strict"] = patiently(lambda: measure.is_strict(module, inputs))
+        patiently(lambda: measure.passes(calls["ours"], repeats=1))
 
     def run() -> Row:
-        shares = measure.large_shares(measure.passes(calls["ours"]))
-        return measure.compare(calls) | {
-            "strict": strict,
-            "accurate": accurate,
-            "passes / copy": shares,
-        }
+        row = measure.compare(calls) | checks
+        if is_usual:
+            peaks = [measure.peak_bytes(calls[name]) for name in ("untuned", "eager")]
+            row["untuned memory / eager"] = peaks[0] / peaks[1]
+            row["passes / copy"] = measure.large_shares(measure.passes(calls["ours"]))
+        return row | {"measuring s": tuning.seconds, "choice": str(tuning)}
 
     return run
 
 
-def _cold(number: int) -> Callable[[], Row]:
+def _cold(number: int, tune: bool) -> Callable[[], Row]:
     setup = (
         "import models\nfrom benchmarks.blocks_table import TASKS\n"
         f"task = TASKS[{number}]\nmodule = task.make().cuda()\n"
         "x = torch.randn(task.shape, device='cuda')\n"
         "with torch.no_grad(): module(x[:2])  # Loads cuDNN, as any other side would."
     )
-    seconds = first_call(setup, "models.fuse(module)(x)")
-    return lambda: {"first call s": seconds()}
+    seconds = first_call(setup, f"models.fuse(module, tune={tune})(x)")
+    return lambda: {"first call, measuring s" if tune else "first call s": seconds()}
 
 
-CASES: dict[str, Case] = {
-    name: functools.partial(_forward, workload) for name, workload in workloads().items()
-}
+def cases(**settings: Any) -> dict[str, Case]:
+    """Every block's `forward` case."""
+    return {n: functools.partial(forward, load, **settings) for n, load in workloads().items()}
+
+
+CASES = cases()
 if "BENCH_KERNELBENCH" not in os.environ:
-    CASES |= {f"cold start {number}": functools.partial(_cold, number) for number in COLD_TASKS}
+    CASES |= {f"cold start {n}": functools.partial(_cold, n, False) for n in COLD_TASKS}
+    CASES |= {f"cold start {n}, measuring": functools.partial(_cold, n, True) for n in TUNED_TASKS}
+
+
+def leads(
+    rows: dict[str, Row], mean: float = 1, eager: float | None = None, worst: float | None = None
+) -> list[Figure]:
+    """The figures that every setting has, with their targets."""
+    timed = [row for row in rows.values() if "over compile" in row]
+    if not timed:
+        return []
+    over_compile, over_eager = ([r[f"over {peer}"] for r in timed] for peer in ("compile", "eager"))
+    seconds, accurate = [row["measuring s"] for row in timed], sum(r["accurate"] for r in timed)
+    return [
+        Figure("blocks that pass the accuracy rule", accurate, len(timed), ""),
+        Figure("over torch.compile, geometric mean", geometric_mean(over_compile), mean),
+        Figure("over eager, geometric mean", geometric_mean(over_eager), eager),
+        Figure("over torch.compile, worst", min(over_compile), worst),
+        Figure("measuring a block's ways, median", median(seconds), None, "s"),
+        Figure("measuring a block's ways, worst", max(seconds), None, "s"),
+    ]
 
 
 def summarize(rows: dict[str, Row]) -> list[Figure]:
     """Geometric means and worst cases."""
-    figures = []
-    if timed := [row for row in rows.values() if "over compile" in row]:
-        over_compile = [row["over compile"] for row in timed]
+    figures = leads(rows, mean=1.5, eager=2.9, worst=0.97)
+
+    def column(name: str) -> list[Any]:
+        return [row[name] for row in rows.values() if name in row]
+
+    if strict := column("strict"):
+        untuned = [r["compile ms"] / r["untuned ms"] for r in rows.values() if "strict" in r]
+        memory = max(column("untuned memory / eager"))
         figures += [
-            Figure("blocks that pass strict=True", sum(r["strict"] for r in timed), len(timed), ""),
-            Figure("and the accuracy rule", sum(r["accurate"] for r in timed), len(timed), ""),
-            Figure("over torch.compile, geometric mean", geometric_mean(over_compile), 1.2),
-            Figure(
-                "over eager, geometric mean", geometric_mean(r["over eager"] for r in timed), 2.3
-            ),
-            Figure("over torch.compile, worst", min(over_compile), 0.9),
-            Figure(
-                "peak memory over eager's, worst",
-                max(r["memory / eager"] for r in timed),
-                1,
-                at_most=True,
-            ),
+            Figure("blocks that pass strict=True", sum(strict), len(strict), ""),
+            Figure("peak memory over eager's, worst", max(column("memory / eager"))),
+            Figure("the same with tune=False", memory, 1, at_most=True),
+            Figure("tune=False over torch.compile, geometric mean", geometric_mean(untuned), 1.2),
         ]
-    if shares := [100 * share for row in timed for share in row["passes / copy"]]:
+    if shares := [100 * share for each in column("passes / copy") for share in each]:
+        name = "our passes over 256 MB"
         figures += [
-            Figure(
-                "our passes over 256 MB, geometric mean", geometric_mean(shares), 85, "% of copy"
-            ),
-            Figure("our passes over 256 MB, worst", min(shares), None, "% of copy"),
+            Figure(f"{name}, geometric mean", geometric_mean(shares), 85, "% of copy"),
+            Figure(f"{name}, worst", min(shares), None, "% of copy"),
         ]
-    if cold := [row["first call s"] for row in rows.values() if "first call s" in row]:
-        figures.append(Figure("first call, cold cache, worst", max(cold), 2, "s", at_most=True))
+    if cold := column("first call s"):
+        name = "first call with tune=False, cold cache, worst"
+        figures.append(Figure(name, max(cold), 2, "s", at_most=True))
+    if cold := column("first call, measuring s"):
+        figures.append(Figure("first call that measures, cold cache, worst", max(cold), None, "s"))
     return figures

@@ -23,6 +23,10 @@ CHECKED_BATCH = 2
 LARGE_PASS = 256e6
 # At full size both sides run their conv in TF32, each with the algorithm for its layout.
 TF32_AGREEMENT = 5e-3
+# In bfloat16, eager also rounds after every operation: a few times its epsilon of 2^-7.
+BFLOAT16_AGREEMENT = 3e-2
+# These take a large tensor, and touch next to none of it.
+_SPARSE = ("pose_inspect", "pose_mend")
 
 
 class Pass(NamedTuple):
@@ -132,7 +136,7 @@ def is_strict(module: nn.Module, inputs: Sequence[Any]) -> bool:
     """Whether nothing but convs, views and dropout stays in torch."""
     try:
         with torch.no_grad():
-            models.fuse(module, strict=True)(*inputs)
+            models.fuse(module, strict=True, tune=False)(*inputs)
     except models.FusionError:
         return False
     return True
@@ -179,7 +183,8 @@ def _stem(name: str) -> str:
 
 def large_shares(launched: Sequence[Pass]) -> list[float]:
     """The share of copy bandwidth of each pass that moves enough to be bound by it."""
-    return [round(each.share, 2) for each in launched if each.nbytes > LARGE_PASS]
+    dense = [each for each in launched if _stem(each.name) not in _SPARSE]
+    return [round(each.share, 2) for each in dense if each.nbytes > LARGE_PASS]
 
 
 def compare(calls: dict[str, Callable[[], Any]]) -> Row:

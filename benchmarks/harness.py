@@ -60,6 +60,15 @@ def microseconds(
     return {name: statistics.median(times[name].wall for times in rounds) for name in sides}
 
 
+# Set by a worker: it runs a call while the other workers are stopped.
+take_turn: Callable[[Callable[[], Any]], Any] | None = None
+
+
+def alone(call: Callable[[], Any]) -> Any:
+    """While a case builds: call with the machine to ourselves, as what picks by time must."""
+    return take_turn(call) if take_turn else call()
+
+
 def patiently(call: Callable[[], Any]) -> Any:
     """Call, waiting if the other workers hold the GPU's memory, and then give ours back."""
     for _ in range(_ATTEMPTS - 1):

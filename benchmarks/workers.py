@@ -4,6 +4,7 @@ Most of a case's time goes to torch.compile. While one case is timed, the other 
 with their compilers, so that it has the GPU and the processors to itself.
 """
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -14,9 +15,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import torch
 
+from . import harness
 from .harness import Row, load_section, patiently
 
 # A section and the name of one of its cases.
@@ -87,7 +90,9 @@ def run_jobs(
             for worker, row in messages.items():
                 if isinstance(row, dict):
                     job = busy.pop(worker)
-                    if waiting and "error" not in row:  # A fault ends a CUDA context for good.
+                    # A fault ends a CUDA context for good. A section leaves traces too: cuDNN
+                    # keeps its choice of algorithms, and the profiler slows later launches.
+                    if waiting and waiting[0][0] == job[0] and "error" not in row:
                         employ(worker)
                     else:
                         worker.pipe.close()
@@ -112,6 +117,7 @@ def _serve(pipe: Connection) -> None:
     os.setsid()
     pipe.send(os.getpid())
     torch.set_num_threads(1)
+    harness.take_turn = functools.partial(_in_turn, pipe)
     try:
         while True:
             pipe.send(_run(pipe, *pipe.recv()))
@@ -131,7 +137,7 @@ def _run(pipe: Connection, section: str, name: str) -> Row:
     return row
 
 
-def _in_turn(pipe: Connection, measure: Callable[[], Row]) -> Row:
+def _in_turn(pipe: Connection, measure: Callable[[], Any]) -> Any:
     pipe.send(_READY)
     pipe.recv()
     try:
