@@ -7,7 +7,6 @@ depends on a tensor's values is kept.
 """
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +29,6 @@ _ALIGNMENT = 16
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
 _PLAIN = (Tensor, torch.nn.Parameter)
-_BUILD = operator.attrgetter("_build")
 
 Results = Sequence[Tensor | None]
 
@@ -41,7 +39,6 @@ class Likeness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self.same_kinds = guard.check
-        self.device = tensors[0].get_device()
         spans = list(map(_span, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
@@ -86,14 +83,15 @@ class Replay:
         self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
         self.steps = [_step(issued, spans, len(inputs)) for issued in recording.launches]
-        self.kernels = [step.issued.kernel for step in self.steps]
-        self.builds = [step.build for step in self.steps]
         self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
 
     @property
     def stale(self) -> bool:
         """Whether the source of a kernel has been edited."""
-        return self.builds != list(map(_BUILD, self.kernels))
+        for step in self.steps:  # noqa: SIM110  # `any` takes the host twice as long.
+            if step.issued.kernel._build is not step.build:
+                return True
+        return False
 
     def __call__(self, starts: list[int]) -> Results | None:
         """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
