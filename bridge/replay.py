@@ -28,7 +28,6 @@ _guards: Any = torch._C._dynamo.guards
 _ALIGNMENT = 16
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 Results = Sequence[Tensor | None]
 
@@ -152,7 +151,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         if (
             len(known) >= _MOST_PER_KEY
             or any([likeness.addresses(inputs) for likeness, _ in known])
-            or not all(type(tensor) in _PLAIN for tensor in inputs)
+            or not all(type(tensor) in library.PLAIN for tensor in inputs)
         ):
             return function(*args)
         with Recording() as recording:
@@ -172,9 +171,7 @@ def _is_watched() -> bool:
 
 def _span(tensor: Tensor) -> range:
     """The addresses from a tensor's first byte to its last."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
-    return range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.itemsize)
+    return range(tensor.data_ptr(), tensor.data_ptr() + library.span(tensor) * tensor.itemsize)
 
 
 def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:

@@ -13,12 +13,14 @@ import torch
 from cupy_kernels.runtime.arguments import LARGEST, RANGE, Strided, overlaps
 from cupy_kernels.runtime.signature import POINTER, SCALAR, STRUCT, VIEW, Parameter, Signature
 
+from .tensors import PLAIN
+
 Bound = tuple[Sequence[Any], int | None, Sequence[Any]]
 
 _NAMES = {
     "np": np,
     "torch": torch,
-    "PLAIN": {torch.Tensor, torch.nn.Parameter},
+    "PLAIN": PLAIN,
     "Strided": Strided,
     "overlaps": overlaps,
 }

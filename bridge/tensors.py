@@ -14,6 +14,9 @@ DTYPE_NAME = {
     if isinstance(dtype, torch.dtype)
 }
 
+# Other subclasses may have no memory, or give operations another meaning.
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
 installation.require_cuda(int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None)
 
 
@@ -51,3 +54,9 @@ def describe(tensor: Any) -> tuple[int, str, int, bool]:
 def strides(tensor: torch.Tensor) -> Sequence[int]:
     """Return the strides of ``tensor`` in elements."""
     return tensor.stride()
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Count the elements of memory from the first of ``tensor`` to its last, gaps included."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0

@@ -5,7 +5,7 @@ The dispatcher's Python layers cost more than a small kernel, and import dynamo 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
 from bridge.autograd import needs_formula
+from bridge.tensors import PLAIN
 
 Results = Tensor | tuple[Tensor, ...]
 Implementation = Callable[[dict[str, Any]], list[Tensor]]
 
-_PLAIN_TYPES = {
-    "Tensor": (Tensor, torch.nn.Parameter),
+_PLAIN_TYPES: dict[str, Collection[type]] = {
+    "Tensor": PLAIN,
     "float": (float, int),
     "SymInt": (int,),
     "bool": (bool,),
@@ -73,7 +74,7 @@ class DirectOp(CustomOpDef):
         if len(args) != len(self._types) or torch._C._len_torch_dispatch_stack() or needs_formula():
             return False
         for arg, types in zip(args, self._types, strict=True):
-            if type(arg) not in types or (types[0] is Tensor and not _has_plain_memory(arg)):
+            if type(arg) not in types or (types is PLAIN and not _has_plain_memory(arg)):
                 return False
         return True
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from bridge.tensors import span
 from bridge.workbench.accuracy import differs
 
 # A copy keeps its address modulo this many bytes, so a misaligned view stays misaligned.
@@ -105,8 +106,7 @@ def copy_with_layout(tensor: Tensor, promote: bool = False) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
     offset = int(tensor.storage_offset())
     lead = offset % (_ALIGNMENT // tensor.element_size())
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided((lead + last + 1,), (1,), offset - lead).to(dtype, copy=True)
+    memory = tensor.as_strided((lead + span(tensor),), (1,), offset - lead).to(dtype, copy=True)
     return memory.as_strided(tensor.shape, tensor.stride(), lead).detach()
 
 

@@ -9,11 +9,10 @@ from torch.nn.modules import module as torch_module
 
 from bridge.autograd import is_traced
 from bridge.modes import runs_kernels
+from bridge.tensors import PLAIN
 
 from .coupling import Carry, Coupling
 from .coupling_run import Layer, Tables, is_worth_running, run_layers
-
-_PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
 class Link(NamedTuple):
@@ -87,7 +86,7 @@ def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tenso
         layers.append(Layer(sizes, layer.kept, layer.bins, layer.settings))
         tables.append(Tables(layer.order, None, destination, feed_slot))
     for tensor in weights if context is None else (*weights, context):
-        if type(tensor) not in _PLAIN_TENSORS or tensor.dtype != dtype or tensor.device != device:
+        if type(tensor) not in PLAIN or tensor.dtype != dtype or tensor.device != device:
             return None
 
     rows = batch.numel()

@@ -4,21 +4,22 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
-# Other subclasses may redefine operations. torch.compile runs a plan on the traced kinds.
-_REAL = frozenset({Tensor, nn.Parameter})
-_PLAIN = _REAL | {FakeTensor, FunctionalTensor}
+from bridge.tensors import PLAIN
+
+# torch.compile runs a plan on the traced kinds.
+_PLAIN_OR_TRACED = PLAIN | {FakeTensor, FunctionalTensor}
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout)
 _STRIDED = torch.strided
 
 
 def is_plain(value: Any) -> bool:
     """Whether `value` is an ordinary dense tensor."""
-    return type(value) in _PLAIN and value.layout is _STRIDED and not value.is_nested
+    return type(value) in _PLAIN_OR_TRACED and value.layout is _STRIDED and not value.is_nested
 
 
 def is_constant(value: Any) -> bool:
@@ -35,7 +36,7 @@ def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def signature(value: Any) -> Hashable:
     """All that a plan knows of `value`."""
-    if type(value) in _REAL and value.layout is _STRIDED and not value.is_nested:
+    if type(value) in PLAIN and value.layout is _STRIDED and not value.is_nested:
         return value.shape, value.stride(), value.dtype, value.device
     if is_plain(value):
         return *geometry(value), value.dtype, value.device
