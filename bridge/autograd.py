@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.types import Number
 
-from .modes import emulate, runs_kernels
+from .modes import emulate_if_cpu, runs_kernels
 from .replay import Replays
 
 _ops: dict[str, "FusedOp"] = {}
@@ -104,7 +104,7 @@ class FusedOp:
     ) -> Sequence[Tensor | None]:
         """Return the gradients, from the kernels."""
         arguments = tensors, options, kept, grads, needs
-        with _emulated_if_cpu(tensors[0]):
+        with emulate_if_cpu(tensors[0]):
             if self.replays is None:
                 return self.backward(*arguments)
             key = tensors[0].shape, options, needs
@@ -133,11 +133,6 @@ def needs_formula() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     )
-
-
-def _emulated_if_cpu(tensor: Tensor) -> Any:
-    """Backward passes and compiled graphs may run after the caller has left ``emulate()``."""
-    return nullcontext() if tensor.is_cuda else emulate()
 
 
 class _Function(torch.autograd.Function):
@@ -194,7 +189,7 @@ def _formula_backward(
 
 @torch.library.custom_op("cupy_kernels::fused_forward", mutates_args=())
 def _forward(name: str, tensors: list[Tensor], options: list[Number], save: bool) -> list[Tensor]:
-    with _emulated_if_cpu(tensors[0]):
+    with emulate_if_cpu(tensors[0]):
         return list(_ops[name].launch(tensors, tuple(options), save))
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,11 @@ def emulate() -> Iterator[None]:
         yield
     finally:
         state.emulating = before
+
+
+def emulate_if_cpu(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """For backward passes and compiled graphs, which may run after ``emulate()`` was left."""
+    return nullcontext() if tensor.is_cuda else emulate()
 
 
 @contextmanager

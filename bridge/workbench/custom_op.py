@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from bridge.modes import emulate
+from bridge.modes import emulate_if_cpu
 from bridge.workbench.direct_op import DirectOp
 from bridge.workbench.op_recipe import GRAD, Recipe, Values, schema_type
 from cupy_kernels.runtime.kernel import Kernel
@@ -128,8 +127,7 @@ class _Derivative:
         return tuple(gradients.get(name) for name in self._forward_names)
 
     def _run(self, values: Values) -> list[Tensor]:
-        # A CPU forward ran in the emulator, which the caller may have left by now.
-        with nullcontext() if values[self._recipe.inputs[0]].is_cuda else emulate():
+        with emulate_if_cpu(values[self._recipe.inputs[0]]):
             return self._recipe.run_backward(values)
 
     def _refuse_second_derivative(self, ctx: Any, *grads: Tensor) -> None:

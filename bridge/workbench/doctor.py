@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import platform
-from contextlib import nullcontext
 
 import torch
 
@@ -81,6 +80,6 @@ def _run_probe() -> str:
         scale(4, 256, (x, y, 0.5, x.numel()))
         return y
 
-    with nullcontext() if on_gpu else emulate():
+    with emulate():  # Only matters for CPU tensors.
         check(halve, lambda x: x / 2, torch.randn(1000, device="cuda" if on_gpu else "cpu"))
     return "ran correctly " + ("on the GPU" if on_gpu else "in the CPU emulator")
