@@ -78,7 +78,7 @@ class Recipe:
     def allocate_outputs(self, values: Values) -> list[Tensor]:
         """Return the empty outputs. This also runs on fake tensors."""
         first = values[self.inputs[0]]
-        kernel = self._forward.for_dtype(self._forward.deduce(values))
+        kernel = self._forward.for_values(values)
         dtypes = {parameter.name: parameter.dtype for parameter in kernel.signature.parameters}
         return [
             first.new_empty(shape, dtype=getattr(torch, dtypes[name] or "", first.dtype))
@@ -164,7 +164,7 @@ class Recipe:
         else:
             chosen = rule(values)
         grid, block, shared = launch_shape(chosen)
-        kernel = instances.for_dtype(instances.deduce(values))
+        kernel = instances.for_values(values)
         args = [_passed(p, values[p.name]) for p in kernel.signature.parameters]
         launch(kernel, grid, block, args, shared)
 

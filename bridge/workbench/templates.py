@@ -33,8 +33,9 @@ class Instances:
         self._dtype = _DTYPE_OF.get(self._parts[2]) if self._parts else None
         self._instances = {self._dtype: kernel}
 
-    def for_dtype(self, dtype: str | None) -> Kernel:
-        """Return the instance for the dtype of that name."""
+    def for_values(self, values: dict[str, Any]) -> Kernel:
+        """Return the instance that suits a launch's arguments, given by name."""
+        dtype = self._deduce(values)
         if dtype is None or self._parts is None or self._dtype is None:
             return self._kernel
         if dtype not in self._instances:
@@ -44,22 +45,22 @@ class Instances:
             self._instances[dtype] = _renamed(self._kernel, name)
         return self._instances[dtype]
 
-    def deduce(self, arguments: dict[str, Any]) -> str | None:
-        """Return the dtype of the first tensor whose parameter has the element type."""
-        for parameter in self._kernel.signature.parameters:
-            if parameter.dtype == self._dtype and parameter.kind in (POINTER, VIEW):
-                value = arguments.get(parameter.name)
-                tensor = value.array if isinstance(value, Strided) else value
-                if isinstance(tensor, torch.Tensor):
-                    return DTYPE_NAME[tensor.dtype]
-        return None
-
     def for_arguments(self, args: Sequence[Any]) -> Kernel:
         """Return the instance that suits a launch's arguments."""
         if not isinstance(args, tuple | list):
             return self._kernel  # Its launch explains what is wrong.
         names = (parameter.name for parameter in self._kernel.signature.parameters)
-        return self.for_dtype(self.deduce(dict(zip(names, args, strict=False))))
+        return self.for_values(dict(zip(names, args, strict=False)))
+
+    def _deduce(self, values: dict[str, Any]) -> str | None:
+        """Return the dtype of the first tensor whose parameter has the element type."""
+        for parameter in self._kernel.signature.parameters:
+            if parameter.dtype == self._dtype and parameter.kind in (POINTER, VIEW):
+                value = values.get(parameter.name)
+                tensor = value.array if isinstance(value, Strided) else value
+                if isinstance(tensor, torch.Tensor):
+                    return DTYPE_NAME[tensor.dtype]
+        return None
 
 
 class Template(TorchKernel):
