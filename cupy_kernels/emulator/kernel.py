@@ -10,14 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from ..runtime.geometry import MAX_BLOCK, MAX_GRID
 from . import abi, toolchain
 from .elf import Span, read_layout
 from .errors import EmulatorError
 from .report import describe
 from .translate import include_folders, translate
-
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_BLOCK = (1024, 1024, 64)
 
 # The scheduler's state and the kernels' __device__ variables belong to the process.
 _one_launch = threading.Lock()
@@ -137,7 +135,7 @@ class EmulatedKernel:
         return [*static, Span(dynamic, dynamic_bytes, "dynamic shared memory (shared_mem)")]
 
     def _check_shape(self, grid: Sequence[int], block: Sequence[int], shared: list[Span]) -> None:
-        for name, shape, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
+        for name, shape, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
             if not all(1 <= size <= limit for size, limit in zip(shape, limits, strict=True)):
                 raise EmulatorError(
                     f"{self._entry}: {name} {tuple(shape)} must lie within (1, 1, 1) to {limits}"
