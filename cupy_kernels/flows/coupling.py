@@ -8,9 +8,9 @@ import numpy as np
 
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE
-from ..runtime.kernel import Plan
-from .elementwise import lay_out_rows, threads_for
-from .spline import Launches, Settings, kernel_pair
+from ..runtime.source import Define
+from .elementwise import Launches, plan_rows
+from .spline import Settings
 
 SOURCE = Path(__file__).with_suffix(".cu")
 AFFINE = 0  # In place of a number of bins.
@@ -41,26 +41,18 @@ def plan(
 
     The last ``event_dims`` axes of ``shape`` are the features and then the pixels, if any.
     """
-    threads = threads_for(parameters_per_element(bins), dtype)
-    forward, backward = kernel_pair(
-        SOURCE,
-        threads,
-        VALUE_T=C_TYPE[dtype],
-        PARAMETER_T=C_TYPE[parameter_dtype],
-        RANK=len(shape),
-        EVENT_RANK=event_dims,
-        BINS=bins,
-        CONVENTION=settings.convention,
-        INVERSE=inverse,
-    )
+    defines: dict[str, Define] = {
+        "PARAMETER_T": C_TYPE[parameter_dtype],
+        "RANK": len(shape),
+        "EVENT_RANK": event_dims,
+        "BINS": bins,
+        "CONVENTION": settings.convention,
+        "INVERSE": inverse,
+    }
     features, *pixel_shape = shape[-event_dims:]
-    pixels = math.prod(pixel_shape)
-    rows = lay_out_rows(math.prod(shape[:-event_dims]), mapped * pixels, threads, device)
+    count, pixels = math.prod(shape[:-event_dims]), math.prod(pixel_shape)
+    parameters, struct = parameters_per_element(bins), settings.as_argument(dtype)
+    launches = plan_rows(SOURCE, defines, count, mapped * pixels, parameters, dtype, struct, device)
     dense = contiguous_parameters and pixels == 1
     sizes = np.array([(features, mapped, pixels, fed, dense)], _SHAPE)[0]
-    return Launches(
-        Plan(forward, rows.forward_blocks, threads),
-        Plan(backward, rows.backward_blocks, threads),
-        (sizes, rows.rows, settings.as_argument(dtype)),
-        rows.parts,
-    )
+    return launches._replace(structs=(sizes, *launches.structs))

@@ -1,11 +1,16 @@
-"""The launch shapes that go with elementwise.cuh."""
+"""Plans the kernels that are built on elementwise.cuh."""
 
+import functools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..runtime.device import Device
-from ..runtime.dtypes import ITEMSIZE, compute_dtype
+from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
+from ..runtime.kernel import Kernel, Plan
+from ..runtime.source import Define
 
 WARP = 32
 THREADS = 128
@@ -18,27 +23,51 @@ BLOCKS_PER_MULTIPROCESSOR = 4
 _ROWS = np.dtype([(name, np.int64) for name in ("count", "length", "per_block", "parts")])
 
 
-class RowLayout(NamedTuple):
-    """A ``ck::Rows`` argument, the parts of each row, and the blocks of the two passes."""
+class Launches(NamedTuple):
+    """Both passes, and the struct arguments that end their calls.
 
-    rows: np.void
+    If ``parts`` is over 1, forward leaves ``(rows, parts)`` partial sums instead of the log-det.
+    """
+
+    forward: Plan
+    backward: Plan
+    structs: tuple[np.void, ...]
     parts: int
-    forward_blocks: int
-    backward_blocks: int
 
 
-def threads_for(parameters: int, dtype: str) -> int:
-    """Return the largest block whose tiles, of ``parameters`` per thread, fit in shared memory."""
+def plan_rows(
+    source: Path,
+    defines: Mapping[str, Define],
+    count: int,
+    length: int,
+    parameters: int,
+    dtype: str,
+    settings: np.void,
+    device: Device,
+) -> Launches:
+    """Plan ``STEM_forward`` and ``STEM_backward`` of ``source``, for ``count`` rows of ``length``.
+
+    Each element has ``dtype`` and ``parameters`` parameters. The structs are a ``ck::Rows`` and
+    ``settings``.
+    """
+    # The largest block whose tiles fit in shared memory.
     per_thread = ((parameters | 1) + 1) * ITEMSIZE[compute_dtype(dtype)]
-    return min(THREADS, STATIC_SHARED_BYTES // per_thread // WARP * WARP)
-
-
-def lay_out_rows(count: int, length: int, threads: int, device: Device) -> RowLayout:
-    """Divide ``count`` rows of ``length`` elements among blocks of ``threads``."""
+    threads = min(THREADS, STATIC_SHARED_BYTES // per_thread // WARP * WARP)
     per_block = max(threads // length, 1) if length else 1
     parts = 1
     if count and length > LONG_ROW_PASSES * threads:
         wanted = BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
         parts = min(-(-wanted // count), length // threads)
-    rows = np.array([(count, length, per_block, parts)], _ROWS)[0]
-    return RowLayout(rows, parts, -(-count // per_block) * parts, -(-count * length // threads))
+    forward, backward = _kernels(source, threads, VALUE_T=C_TYPE[dtype], **defines)
+    return Launches(
+        Plan(forward, -(-count // per_block) * parts, threads),
+        Plan(backward, -(-count * length // threads), threads),
+        (np.array([(count, length, per_block, parts)], _ROWS)[0], settings),
+        parts,
+    )
+
+
+@functools.cache
+def _kernels(source: Path, threads: int, **defines: Define) -> tuple[Kernel, Kernel]:
+    forward, backward = f"{source.stem}_forward<{threads}>", f"{source.stem}_backward<{threads}>"
+    return Kernel(source, forward, defines), Kernel(source, backward, defines)

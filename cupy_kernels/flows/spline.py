@@ -9,9 +9,8 @@ import numpy as np
 
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, compute_dtype
-from ..runtime.kernel import Kernel, Plan
 from ..runtime.source import Define
-from .elementwise import lay_out_rows, threads_for
+from .elementwise import Launches, plan_rows
 
 SOURCE = Path(__file__).with_suffix(".cu")
 MIN_BINS, MAX_BINS = 2, 64
@@ -56,25 +55,6 @@ class Settings(NamedTuple):
         return np.array([tuple(getattr(self, name) for name in _FIELDS)], fields)[0]
 
 
-class Launches(NamedTuple):
-    """Both passes, and the struct arguments that end their calls.
-
-    If ``parts`` is over 1, forward leaves ``(rows, parts)`` partial sums instead of the log-det.
-    """
-
-    forward: Plan
-    backward: Plan
-    structs: tuple[np.void, ...]
-    parts: int
-
-
-@functools.cache
-def kernel_pair(source: Path, threads: int, **defines: Define) -> tuple[Kernel, Kernel]:
-    """Return the kernels ``STEM_forward`` and ``STEM_backward`` of ``source``."""
-    forward, backward = f"{source.stem}_forward<{threads}>", f"{source.stem}_backward<{threads}>"
-    return Kernel(source, forward, defines), Kernel(source, backward, defines)
-
-
 @functools.lru_cache(maxsize=1024)
 def plan(
     shape: tuple[int, ...],
@@ -88,23 +68,15 @@ def plan(
     device: Device,
 ) -> Launches:
     """Plan a spline of values of ``shape``, whose log-det is summed over ``event_dims`` axes."""
-    threads = threads_for(3 * bins - 1, dtype)
-    forward, backward = kernel_pair(
-        SOURCE,
-        threads,
-        VALUE_T=C_TYPE[dtype],
-        PARAMETER_T=C_TYPE[parameter_dtype],
-        RANK=len(shape),
-        BINS=bins,
-        CONVENTION=settings.convention,
-        INVERSE=inverse,
-        LAYOUT=layout,
-    )
+    defines: dict[str, Define] = {
+        "PARAMETER_T": C_TYPE[parameter_dtype],
+        "RANK": len(shape),
+        "BINS": bins,
+        "CONVENTION": settings.convention,
+        "INVERSE": inverse,
+        "LAYOUT": layout,
+    }
     batch = len(shape) - event_dims
-    rows = lay_out_rows(math.prod(shape[:batch]), math.prod(shape[batch:]), threads, device)
-    return Launches(
-        Plan(forward, rows.forward_blocks, threads),
-        Plan(backward, rows.backward_blocks, threads),
-        (rows.rows, settings.as_argument(dtype)),
-        rows.parts,
-    )
+    count, length = math.prod(shape[:batch]), math.prod(shape[batch:])
+    struct = settings.as_argument(dtype)
+    return plan_rows(SOURCE, defines, count, length, 3 * bins - 1, dtype, struct, device)

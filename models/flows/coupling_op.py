@@ -10,7 +10,8 @@ from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, device_of, run
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.coupling import AFFINE, parameters_per_element
-from cupy_kernels.flows.spline import Launches, Settings
+from cupy_kernels.flows.elementwise import Launches
+from cupy_kernels.flows.spline import Settings
 
 from .spline import run_forward, split_packed
 from .spline_formula import soft_clip, spline_formula

@@ -17,7 +17,8 @@ from torch import Tensor
 from bridge.autograd import FusedOp
 from bridge.launch import DTYPE_NAME, run
 from cupy_kernels.flows import coupling
-from cupy_kernels.flows.spline import Launches, Settings
+from cupy_kernels.flows.elementwise import Launches
+from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import get_device
 
 from .coupling_op import Operands, Options, coupling_formula

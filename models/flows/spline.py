@@ -11,7 +11,8 @@ from torch import Tensor
 from bridge.autograd import FusedOp, is_traced
 from bridge.launch import DTYPE_NAME, run
 from cupy_kernels.flows import spline
-from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Launches, Settings
+from cupy_kernels.flows.elementwise import Launches
+from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Settings
 from cupy_kernels.runtime.device import get_device
 
 from .sliced_gradient import are_slices, split_gradient
