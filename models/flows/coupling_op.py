@@ -13,8 +13,8 @@ from cupy_kernels.flows.coupling import AFFINE, parameters_per_element
 from cupy_kernels.flows.elementwise import Launches
 from cupy_kernels.flows.spline import Settings
 
-from .spline import run_forward, split_packed
-from .spline_formula import soft_clip, spline_formula
+from .spline_formula import soft_clip, spline_formula, split_packed
+from .spline_op import run_forward
 from .validation import compute_type
 
 

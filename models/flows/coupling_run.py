@@ -22,7 +22,7 @@ from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import get_device
 
 from .coupling_op import Operands, Options, coupling_formula
-from .spline import run_forward
+from .spline_op import run_forward
 
 # Backward holds the output gradients of all linear layers at once. Past this many bytes, the GPU
 # has enough work to hide the host, and layers run one by one.

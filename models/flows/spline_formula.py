@@ -49,6 +49,13 @@ def spline_formula(
     return torch.where(tails, x, value.squeeze(-1)), log_det
 
 
+def split_packed(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the widths, heights and derivatives in ``(..., 3K - 1)`` parameters."""
+    bins = (parameters.shape[-1] + 1) // 3
+    widths, heights, derivatives = parameters.split([bins, bins, bins - 1], dim=-1)
+    return widths, heights, derivatives
+
+
 def soft_clip(raw: Tensor, clip: float) -> Tensor:
     """Return ``raw / (1 + clip |raw|)``."""
     return raw / (1 + clip * raw.abs())

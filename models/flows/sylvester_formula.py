@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .planar_formula import solve as solve
+from .planar_formula import solve
 from .validation import compute_type
 
 

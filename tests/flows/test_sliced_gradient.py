@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from models.flows import sliced_gradient, spline
+from models.flows import sliced_gradient, spline, spline_op
 from models.functional import packed_rq_spline, rq_spline
 
 CUTS = {
@@ -21,7 +21,7 @@ def buffers(monkeypatch):
         return sliced_gradient.split_gradient(buffer, sizes)
 
     monkeypatch.setattr(spline, "FEWEST_JOINED_WIDTHS", 0)
-    monkeypatch.setattr(spline, "split_gradient", split_gradient)
+    monkeypatch.setattr(spline_op, "split_gradient", split_gradient)
     return seen
 
 
