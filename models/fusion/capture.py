@@ -26,9 +26,10 @@ from .errors import UntraceableError
 from .foresight import Foresight
 from .intercept import has_hooks, isinstance_calls, module_calls, print_calls
 from .layers import is_opaque, trace_forward
+from .reach import is_library
 from .signature import flatten, is_constant
 from .stand_in import UNRECORDABLE, StandIn
-from .watch import Watch, is_library
+from .watch import Watch
 
 # Two threads must not undo each other's trial runs.
 _tracing = threading.RLock()
