@@ -1,12 +1,10 @@
 """Run the kernels, check them against float64, and on a GPU time them: ``make demo``."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor, nn
 
 import bridge
-import models
+import cupy_models as models  # Our `models`, even in a project that has a folder of that name.
 from examples.plain_planar import PlainPlanarFlow, check_planar
 
 
@@ -56,7 +54,7 @@ def main() -> None:
         print(f"Running on {torch.cuda.get_device_name()}.")
     else:
         print("No GPU: the same CUDA source runs in the CPU emulator, and nothing is timed.")
-    with nullcontext() if device == "cuda" else bridge.emulate():
+    with bridge.emulate():  # Only matters for CPU tensors.
         planar(device)
         conv_block(device)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import bridge
-from models.functional import planar_flow
+import cupy_models as models
 
 
 def plain_planar(
@@ -45,6 +45,7 @@ def check_planar(dim: int, layers: int, rows: int, device: str, grad: bool) -> A
 
     def case(seed: int) -> tuple[Any, ...]:
         shapes = (rows, dim), (layers, dim), (layers, dim), (layers,)
-        return planar_flow, plain_planar, *(torch.randn(shape, device=device) for shape in shapes)
+        tensors = [torch.randn(shape, device=device) for shape in shapes]
+        return models.functional.planar_flow, plain_planar, *tensors
 
     return bridge.check_median(case, seeds=16, grad=grad)
