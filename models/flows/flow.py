@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, Transform
 
-from .chain import as_step, event_dims, run_chain, takes_context
+from .chain import as_step, event_dims, run_chain, sum_trailing, takes_context
 from .coupling import SplineCoupling
 from .permutation import Permutation
 from .validation import check_count
@@ -33,6 +33,13 @@ class StandardNormal(nn.Module):
         # Validation would wait for the GPU.
         normal = Normal(self.loc, self.scale, validate_args=False)
         return Independent(normal, len(self.event_shape), validate_args=False)
+
+
+def _log_prob(base: Distribution, z: Tensor) -> Tensor:
+    """``base.log_prob(z)``, for an empty batch too, on which that of ``Independent`` fails."""
+    if type(base) is not Independent:
+        return base.log_prob(z)
+    return sum_trailing(_log_prob(base.base_dist, z), base.reinterpreted_batch_ndims)
 
 
 class Flow(nn.Module):
@@ -96,7 +103,7 @@ class Flow(nn.Module):
                 f"the base has events of shape {tuple(base.event_shape)}, but the transforms "
                 f"give it values of shape {tuple(z.shape)}"
             )
-        return base.log_prob(z) + log_det
+        return _log_prob(base, z) + log_det
 
     def rsample(self, shape: int | Sequence[int] = (), context: Tensor | None = None) -> Tensor:
         """Draw differentiable samples, of shape ``(*shape, *context batch, *event)``."""
@@ -114,7 +121,7 @@ class Flow(nn.Module):
         """Draw differentiable samples and their log-densities, in one pass."""
         base, z = self._draw(shape, context)
         x, log_det = self._run(z, context, len(base.event_shape), to_data=True)
-        return x, base.log_prob(z) - log_det
+        return x, _log_prob(base, z) - log_det
 
     def _wants_context(self, step: nn.Module) -> bool:
         # Reading a signature is slow and cannot be traced, so it is done once for each type.

@@ -30,6 +30,17 @@ def test_a_sample_comes_with_its_density_in_one_pass(device):
     torch.testing.assert_close(log_prob, flow.log_prob(x, context), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("own_base", [False, True])
+def test_an_empty_batch_has_an_empty_density(device, own_base):
+    normal = distributions.Normal(torch.zeros(5, device=device), 1.0)
+    flow = Flow(normal if own_base else 5, small_flow().transforms).to(device)
+    x, log_prob = flow.rsample_and_log_prob((3, 0))
+    assert x.shape == (3, 0, 5)
+    assert log_prob.shape == flow.log_prob(x).shape == (3, 0)
+    grads = torch.autograd.grad(log_prob.sum(), list(flow.parameters()))
+    assert not any(grad.any() for grad in grads)
+
+
 def test_each_context_gets_samples_of_its_own():
     flow, context = small_flow(context=2), torch.zeros(3, 2)
     x = flow.sample((4, 6), context)
