@@ -1,10 +1,10 @@
 import pytest
 import torch
+from support import assert_compiles, much_gpu_memory
 
 import bridge
 from models.flows.planar import planar_flow
 from models.flows.planar_formula import planar_formula
-from tests.support import assert_compiles, much_gpu_memory
 
 gpu = pytest.mark.gpu
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from support import assert_compiles, much_gpu_memory
 
 import bridge
 from cupy_kernels.flows.radial import MAX_LAYERS
 from models.flows.radial import RadialFlow, radial_flow
 from models.flows.radial_formula import radial_formula
-from tests.support import assert_compiles, much_gpu_memory
 
 RAW_ONE = 0.5413248546129181  # softplus gives 1.
 gpu = pytest.mark.gpu

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from support import assert_compiles, much_gpu_memory
 
 import bridge
 from models.flows.sylvester import SylvesterFlow, sylvester_flow
 from models.flows.sylvester_formula import sylvester_formula
-from tests.support import assert_compiles, much_gpu_memory
 
 gpu = pytest.mark.gpu
 
