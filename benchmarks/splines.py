@@ -131,12 +131,12 @@ class ZukoLayers(nn.Module):
         return x, total
 
 
-def twin_flows(layers: int = LAYERS) -> tuple[models.Flow, Any]:
+def twin_flows() -> tuple[models.Flow, Any]:
     """Our flow and zuko's, with the same architecture and weights."""
-    ours = models.SplineFlow(FEATURES, layers=layers, bins=BINS, hidden=HIDDEN, permute=False)
+    ours = models.SplineFlow(FEATURES, layers=LAYERS, bins=BINS, hidden=HIDDEN, permute=False)
     theirs = zuko.flows.NICE(
         FEATURES,
-        transforms=layers,
+        transforms=LAYERS,
         univariate=zuko.transforms.MonotonicRQSTransform,
         shapes=[(size,) for size in GROUPS],
         hidden_features=HIDDEN,
@@ -147,10 +147,10 @@ def twin_flows(layers: int = LAYERS) -> tuple[models.Flow, Any]:
     return ours.cuda(), theirs.cuda()
 
 
-def compiled_log_prob(flow: Any, per_graph: int = LAYERS_PER_GRAPH) -> Callable[[Tensor], Tensor]:
+def compiled_log_prob(flow: Any) -> Callable[[Tensor], Tensor]:
     layers = list(flow.transform.transforms)
-    starts = range(0, len(layers), per_graph)
-    stretches = [ZukoLayers(layers[start : start + per_graph]) for start in starts]
+    starts = range(0, len(layers), LAYERS_PER_GRAPH)
+    stretches = [ZukoLayers(layers[start : start + LAYERS_PER_GRAPH]) for start in starts]
     compiled = torch.compile(ZukoLayers.forward, fullgraph=True, dynamic=False)
     base = torch.distributions.Normal(flow.base.loc, flow.base.scale, validate_args=False)
 
