@@ -7,7 +7,6 @@ depends on a tensor's values is kept.
 """
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,8 +28,6 @@ _guards: Any = torch._C._dynamo.guards
 _ALIGNMENT = 16
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
-_PLAIN = (Tensor, torch.nn.Parameter)
-_BUILD = operator.attrgetter("_build")
 
 Results = Sequence[Tensor | None]
 
@@ -41,7 +38,6 @@ class Likeness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self.same_kinds = guard.check
-        self.device = tensors[0].get_device()
         spans = list(map(_span, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
@@ -86,14 +82,15 @@ class Replay:
         self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
         self.steps = [_step(issued, spans, len(inputs)) for issued in recording.launches]
-        self.kernels = [step.issued.kernel for step in self.steps]
-        self.builds = [step.build for step in self.steps]
         self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
 
     @property
     def stale(self) -> bool:
         """Whether the source of a kernel has been edited."""
-        return self.builds != list(map(_BUILD, self.kernels))
+        for step in self.steps:  # noqa: SIM110  # `any` takes the host twice as long.
+            if step.issued.kernel._build is not step.build:
+                return True
+        return False
 
     def __call__(self, starts: list[int]) -> Results | None:
         """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
@@ -154,7 +151,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         if (
             len(known) >= _MOST_PER_KEY
             or any([likeness.addresses(inputs) for likeness, _ in known])
-            or not all(type(tensor) in _PLAIN for tensor in inputs)
+            or not all(type(tensor) in library.PLAIN for tensor in inputs)
         ):
             return function(*args)
         with Recording() as recording:
@@ -174,9 +171,7 @@ def _is_watched() -> bool:
 
 def _span(tensor: Tensor) -> range:
     """The addresses from a tensor's first byte to its last."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
-    return range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.itemsize)
+    return range(tensor.data_ptr(), tensor.data_ptr() + library.span(tensor) * tensor.itemsize)
 
 
 def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
