@@ -13,7 +13,7 @@ from pathlib import Path
 def cache_dir() -> Path:
     """Return ``$CUPY_KERNELS_CACHE_DIR``, or ``cupy_kernels`` in the user's cache folder."""
     chosen = os.environ.get("CUPY_KERNELS_CACHE_DIR")
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return _writable(Path(chosen) if chosen else user_cache / "cupy_kernels")
 
 
@@ -23,14 +23,28 @@ def _writable(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        warnings.warn(
-            f"cannot write to {folder} ({error.strerror}), so nothing is cached between runs; "
-            "set CUPY_KERNELS_CACHE_DIR to a writable folder",
-            stacklevel=3,
-        )
-        folder = Path(tempfile.mkdtemp(prefix="cupy_kernels-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        warn_unwritable(str(folder), error.strerror)
+        return temporary_folder()
     return folder
+
+
+def temporary_folder() -> Path:
+    """Return a new folder that goes when this process ends."""
+    folder = Path(tempfile.mkdtemp(prefix="cupy_kernels-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def warn_unwritable(
+    folder: str, cause: str | None, variable: str = "CUPY_KERNELS_CACHE_DIR"
+) -> None:
+    """Say, once for each folder and cause, that results cannot be kept there."""
+    warnings.warn(
+        f"cannot write to {folder} ({cause}), so the next run will compile again; "
+        f"delete it if it is damaged, or set {variable} to a writable folder",
+        stacklevel=2,
+    )
 
 
 def digest(*parts: str) -> str:

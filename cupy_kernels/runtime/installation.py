@@ -4,6 +4,8 @@ import functools
 import importlib.metadata
 from typing import Any
 
+from .cupy_cache import import_cupy
+
 _WHEELS = ("cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 _required_major: int | None = None
 
@@ -43,7 +45,7 @@ def load_cupy() -> Any:
     if len(wheels := installed_wheels()) > 1:
         raise broken(f"{' and '.join(wheels)} are both installed, and overwrite each other")
     try:
-        import cupy
+        cupy = import_cupy()
     except ImportError as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         raise broken("CuPy is not installed" if missing else "CuPy fails to import") from error

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import cache_dir, digest, write_atomically
+from .cache import cache_dir, digest, warn_unwritable, write_atomically
 from .dtypes import C_TYPE
 from .nvrtc import CompileError, full_options, lowered_names
 from .source import Program, without_comments
@@ -88,7 +88,10 @@ def _lowered(program: Program) -> list[str]:
         names = lowered_names(_PROBE + program.text, full_options(program), [program.entry, report])
     except CompileError as error:
         raise _explained(error, program) from None
-    write_atomically(path, json.dumps([*names, digest(*names)]).encode())
+    try:
+        write_atomically(path, json.dumps([*names, digest(*names)]).encode())
+    except OSError as error:
+        warn_unwritable(str(path.parent), error.strerror)
     return names
 
 
