@@ -120,10 +120,10 @@ class Build:
                     raw = cupy.RawModule(
                         code=program.text, options=options, name_expressions=[program.entry]
                     ).get_function(program.entry)
-                self._loaded[device] = _Loaded(raw)
+                # Of threads that load at once, the first wins: it may already be launching.
+                return self._loaded.setdefault(device, _Loaded(raw))
             except cupy.cuda.compiler.CompileException as error:
                 raise CompileError(str(error)) from None
-        return self._loaded[device]
 
     def _allow_shared(self, device: int, shared: int) -> None:
         """Opt in to all the shared memory of the card: a function starts with 48 KiB."""

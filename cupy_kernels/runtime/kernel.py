@@ -44,7 +44,8 @@ class Kernel:
     def build(self) -> Build:
         """The compiled state, which ``refresh`` drops when the source has changed."""
         if self._build is None:
-            self._build = Build(self._assemble())
+            build = Build(self._assemble())
+            self._build = self._build or build  # Another thread may be launching its own by now.
         return self._build
 
     @property
