@@ -1,0 +1,153 @@
+"""The generated kernels' part of the workload. A case is a function of the device.
+
+Chains are built directly, so that no conv has to run under the tools.
+"""
+
+from functools import partial
+
+import torch
+
+from bridge.launch import DTYPE_NAME
+from cupy_kernels.reductions.builder import Builder
+from cupy_kernels.reductions.ir import POINTWISE, Output, Window, dense_strides
+from models import functional
+from models.fusion.execute import Executor
+from tests.sanitize.tensors import BFLOAT, DOUBLE, FLOAT, HALF, both_ways, draw, label
+
+
+def _output(node, dtype, layout):
+    order = [0, *range(2, len(node.shape)), 1] if layout == "nhwc" else None
+    return Output(node, DTYPE_NAME[dtype], dense_strides(node.shape, order))
+
+
+def _window(rank, kernel, stride, padding, dilation=1, **options):
+    return Window(*((n,) * rank for n in (kernel, stride, padding, dilation)), **options)
+
+
+def _interleave(b, x):
+    """Four phases of channels become the pixels of an image twice the size."""
+    n, c, h, w = x.shape
+    phases = b.permute(b.reshape(x, (n, 2, 2, c // 4, h, w)), (0, 3, 4, 1, 5, 2))
+    return b.pointwise("tanh", b.reshape(phases, (n, c // 4, 2 * h, 2 * w)))
+
+
+EPILOGUES = {
+    "mish": lambda b, x: b.pointwise("mish", x),
+    "softmax": lambda b, x: b.softmax(x, 1),
+    "spatial softmax": lambda b, x: b.softmax(x, (2, 3)),
+    "group norm": lambda b, x: b.pointwise("silu", b.group_norm(x, 2, None, None, 1e-5)),
+    "mean": lambda b, x: b.mean(x, (2, 3)),
+    "max": lambda b, x: b.reduce("max", x, 1),
+    "min": lambda b, x: b.reduce("min", x, 1),
+    "max pool": lambda b, x: b.max_pool(x, _window(2, 3, 2, 1, ceil_mode=True)),
+    "dilated pool": lambda b, x: b.max_pool(x, _window(1, 2, 3, 1, dilation=2)),
+    "avg pool": lambda b, x: b.avg_pool(x, _window(3, 3, 2, 1, count_include_pad=False)),
+    "pool, softmax": lambda b, x: b.softmax(b.avg_pool(x, _window(2, 2, 2, 0)), 1),
+    "interleave": _interleave,
+}
+
+
+def epilogue(name, shape, source, result, dtype, device):
+    """A bias and then ``name``, as after a conv: backward may write over the input."""
+    x = draw(shape, device, dtype, source == "nhwc")
+    bias = draw((shape[1], *[1] * (len(shape) - 2)), device, dtype)
+    b = Builder()
+    y = EPILOGUES[name](b, b.add(*(b.input(t.shape, DTYPE_NAME[dtype]) for t in (x, bias))))
+    both_ways(Executor(b.finish([_output(y, dtype, result)]), private=(0,)), x, bias)
+
+
+def batch_norm(shape, source, result, dtype, device):
+    b = Builder()
+    x, *vectors = (
+        b.input(shape, DTYPE_NAME[dtype]),
+        *(b.input(shape[1:2], "float32") for _ in "1234"),
+    )
+    y, updates = b.batch_norm(x, vectors[:2], *vectors[2:], True, 0.1, 1e-5)
+    output = _output(b.pointwise("relu", y), dtype, result)
+    chain = b.finish([output], updates, [b.input((), "int64")])
+    mean, variance, weight, bias = (draw(shape[1], device) for _ in vectors)
+    state = mean.detach(), variance.detach()
+    x, count = draw(shape, device, dtype, source == "nhwc"), torch.tensor(0).to(device)
+    both_ways(Executor(chain), x, *state, weight, bias, count)
+
+
+def every_pointwise_op(device):
+    b = Builder()
+    y = b.input((301,), "float32")
+    for name, operands in POINTWISE.items():
+        y = b.pointwise(name, y, *(b.scalar(n) for n in range(1, len(operands))))
+    both_ways(Executor(b.finish([Output(y, "float32")])), draw(301, device))
+
+
+def reduction(name, shape, dim, dtype, device):
+    both_ways(lambda x: [getattr(functional, name)(x, dim)], draw(shape, device, dtype))
+
+
+def norm(name, shape, dtype, device):
+    x, weight = draw(shape, device, dtype), draw(shape[-1], device, dtype)
+    both_ways(lambda x, weight: [getattr(functional, name)(x, shape[-1:], weight)], x, weight)
+
+
+def misaligned(device):
+    both_ways(lambda x: [functional.softmax(x, 1)], draw(1 + 37 * 64, device)[1:].view(37, 64))
+
+
+def wide_index(device):
+    """Two rows that lie 2^31 elements apart. Only they are ever written."""
+    x = torch.empty_strided((2, 72), (2**31, 1), dtype=BFLOAT, device=device)
+    for row in range(2):
+        x[row].copy_(torch.randn(72, dtype=BFLOAT))
+    both_ways(lambda x: [functional.logsumexp(x, 1)], x.requires_grad_())
+
+
+_TABLE = {
+    epilogue: [
+        # what follows the bias, shape, the input's layout, the output's, dtype
+        ("mish", (2, 20, 9, 15), "nhwc", "nchw", FLOAT),
+        ("mish", (2, 16, 61, 63), "nhwc", "nchw", FLOAT),
+        ("mish", (2, 16, 43, 46), "nhwc", "nchw", HALF),
+        ("mish", (2, 32, 67, 69), "nhwc", "nchw", HALF),
+        ("mish", (2, 3, 37, 41), "nchw", "nhwc", DOUBLE),
+        ("mish", (3, 40, 6, 12), "nhwc", "nhwc", BFLOAT),
+        ("softmax", (3, 20, 5, 7), "nhwc", "nchw", FLOAT),
+        ("softmax", (3, 70, 5, 7), "nchw", "nchw", BFLOAT),
+        ("spatial softmax", (2, 8, 40, 41), "nhwc", "nchw", FLOAT),
+        ("group norm", (3, 8, 23, 23), "nhwc", "nchw", FLOAT),
+        ("mean", (2, 24, 17, 19), "nhwc", "nchw", HALF),
+        ("max", (2, 20, 5, 7), "nhwc", "nchw", FLOAT),
+        ("min", (2, 300, 3, 3), "nchw", "nchw", FLOAT),
+        ("max pool", (2, 8, 25, 24), "nhwc", "nchw", FLOAT),
+        ("dilated pool", (2, 3, 50), "nchw", "nchw", HALF),
+        ("avg pool", (2, 4, 5, 6, 3), "nhwc", "nhwc", FLOAT),
+        ("pool, softmax", (2, 16, 13, 12), "nhwc", "nchw", BFLOAT),
+        ("interleave", (2, 32, 9, 11), "nhwc", "nchw", FLOAT),
+    ],
+    batch_norm: [
+        ((3, 12, 17, 19), "nhwc", "nchw", FLOAT),
+        ((5, 6, 24, 24), "nchw", "nchw", BFLOAT),
+    ],
+    every_pointwise_op: [()],
+    reduction: [
+        ("softmax", (7, 1100), 1, FLOAT),
+        ("softmax", (3, 16384), 1, HALF),
+        ("softmax", (3, 40_001), 1, FLOAT),
+        ("log_softmax", (2, 131_072), 1, BFLOAT),
+        ("log_softmax", (2, 270_001), 1, FLOAT),
+        ("logsumexp", (3001, 6), 0, DOUBLE),
+        ("sum", (6, 5001), 1, FLOAT),
+        ("mean", (70_001,), 0, FLOAT),
+        ("amax", (2, 300, 9), 1, FLOAT),
+        ("amin", (37, 3), 1, HALF),
+    ],
+    norm: [
+        ("layer_norm", (261, 1024), FLOAT),
+        ("layer_norm", (3, 50_000), FLOAT),
+        ("rms_norm", (70, 33), DOUBLE),
+    ],
+    misaligned: [()],
+    wide_index: [()],
+}
+
+CASES = {
+    label(case.__name__, *row): partial(case, *row) for case, rows in _TABLE.items() for row in rows
+}
