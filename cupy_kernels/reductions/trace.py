@@ -19,6 +19,8 @@ from .memory import Buffer, Stored, Target, state_key
 MAX_DEPTH = 96
 MAX_VALUES = 256
 MAX_READS = 32
+MAX_WRITES = 32
+MAX_AXES = 40  # tile.cuh's sets hold 62. The last ops of a kernel may add a few.
 
 POOLS = ("max_pool", "max_pool_winner", "avg_pool", "unpool")
 
@@ -85,12 +87,14 @@ class Trace:
         self._memory = memory
         self._roots = {target.node for target in targets}
         self._seen: dict[object, list[tuple[Placement, Value]]] = {}
-        self._depth = 0
+        self._depth = self._read_count = 0
         self._in_window = False
         self._may_grow = True
         self._axes: list[Axis] = []
         self.placements: list[Placement] = []
         for target in targets:
+            if len(self.results) == MAX_WRITES or self._is_full():
+                raise MustStore(target.node)
             placement = self._place(target.node) if self.results else self._start(target.node)
             visit = self._reduce if target.partial else self._visit
             self.results.append(visit(target.node, placement))
@@ -154,6 +158,7 @@ class Trace:
 
     def _add(self, value: Value, key: object = None) -> Value:
         self.values.append(value)
+        self._read_count += value.kind == "read"
         if key is not None:
             self._seen.setdefault(key, []).append((value.placement, value))
         return value
@@ -164,6 +169,10 @@ class Trace:
         self._depth += 1
         value = self._compute(node, placement)
         self._depth -= 1
+        # Again on the way up: in a run of adds, the walk meets no tensor until it has turned.
+        is_computed = node.args and node not in self._memory.stored
+        if is_computed and node not in self._roots and self._is_full():
+            raise MustStore(node)
         self._seen.setdefault(node, []).append((placement, value))
         return value
 
@@ -192,8 +201,11 @@ class Trace:
         return self._add(Value("compute", node, placement, args))
 
     def _is_full(self) -> bool:
-        reads = sum(value.kind == "read" for value in self.values)
-        return len(self.values) > MAX_VALUES or reads > MAX_READS
+        return (
+            len(self.values) > MAX_VALUES
+            or self._read_count > MAX_READS
+            or len(self.axes) > MAX_AXES
+        )
 
     def _reduce(self, node: Node, placement: Placement) -> Value:
         key = state_key(node)
