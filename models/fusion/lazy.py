@@ -17,6 +17,8 @@ from .errors import UnsupportedError
 from .signature import geometry
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The builder broadcasts shapes with NumPy, which takes no more dims.
+MAX_RANK = 32
 
 
 class Role(enum.Enum):
@@ -112,7 +114,13 @@ def floating(value: Any) -> Lazy:
         raise UnsupportedError(f"the kernels do not take {value.dtype}")
     if value.device.type not in ("cuda", "cpu"):
         raise UnsupportedError(f"the kernels do not run on {value.device}")
+    _check_rank(value.shape)
     return value
+
+
+def _check_rank(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise UnsupportedError(f"the kernels take at most {MAX_RANK} dims, not {len(shape)}")
 
 
 def operand(builder: Builder, number: float) -> Node:
@@ -141,4 +149,5 @@ def fused(
     if dtype not in FLOATS:
         raise UnsupportedError(f"the kernels do not give {dtype}")
     shape = shape_of(build, operands)
+    _check_rank(shape)
     return Lazy(shape, dtype, devices.pop(), strides(shape), role, tuple(operands), build)
