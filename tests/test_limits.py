@@ -171,9 +171,9 @@ def many_writes(m, x):
 
 def many_axes(m, x):
     """Each pool adds three axes of size 1, and tile.cuh's sets hold 62."""
-    total = F.avg_pool3d(x, 2, 2)
+    total = F.avg_pool3d(x, 1, 2)
     for stride in range(3, 24):
-        total = total + F.avg_pool3d(x, 2, stride)
+        total = total + F.avg_pool3d(x, 1, stride)
     return total
 
 
@@ -200,9 +200,15 @@ def test_a_chain_past_a_limit_is_split(row):
     assert 2 <= len(planned) <= 3
 
 
-@pytest.mark.parametrize(
-    "row", [row if row == "Axes" else pytest.param(row, marks=pytest.mark.gpu) for row in CHAINS]
-)
+# test_chain_kernels.py has the chain with many values.
+@pytest.mark.gpu
+@pytest.mark.parametrize("row", ["Tensors read", "Tensors written"])
 def test_a_split_chain_is_right(row, device):
     module, x = long_chain(row, device)
-    bridge.check(models.fuse(module, strict=True), module, x, grad=device == "cuda")
+    bridge.check(models.fuse(module, strict=True), module, x, grad=True)
+
+
+def test_a_chain_with_too_many_axes_is_right():
+    module, x = long_chain("Axes", "cpu")
+    with bridge.emulate():  # NVRTC would optimise it for half a minute.
+        bridge.check(models.fuse(module, strict=True), module, x)
