@@ -24,7 +24,7 @@ def _window(rank, kernel, stride, padding, dilation=1, **options):
     return Window(*((n,) * rank for n in (kernel, stride, padding, dilation)), **options)
 
 
-def _interleave(b, x):
+def _pixel_shuffle(b, x):
     """Four phases of channels become the pixels of an image twice the size."""
     n, c, h, w = x.shape
     phases = b.permute(b.reshape(x, (n, 2, 2, c // 4, h, w)), (0, 3, 4, 1, 5, 2))
@@ -43,7 +43,7 @@ EPILOGUES = {
     "dilated pool": lambda b, x: b.max_pool(x, _window(1, 2, 3, 1, dilation=2)),
     "avg pool": lambda b, x: b.avg_pool(x, _window(3, 3, 2, 1, count_include_pad=False)),
     "pool, softmax": lambda b, x: b.softmax(b.avg_pool(x, _window(2, 2, 2, 0)), 1),
-    "interleave": _interleave,
+    "pixel shuffle": _pixel_shuffle,
 }
 
 
@@ -120,7 +120,7 @@ _TABLE = {
         ("dilated pool", (2, 3, 50), "nchw", "nchw", HALF),
         ("avg pool", (2, 4, 5, 6, 3), "nhwc", "nhwc", FLOAT),
         ("pool, softmax", (2, 16, 13, 12), "nhwc", "nchw", BFLOAT),
-        ("interleave", (2, 32, 9, 11), "nhwc", "nchw", FLOAT),
+        ("pixel shuffle", (2, 32, 9, 11), "nhwc", "nchw", FLOAT),
     ],
     batch_norm: [
         ((3, 12, 17, 19), "nhwc", "nchw", FLOAT),

@@ -12,7 +12,7 @@ from cupy_kernels.runtime.signature import kernel_names
 from cupy_kernels.runtime.source import PACKAGE
 from models.fusion import functions
 from tests.dry_run import dry_run
-from tests.sanitize import chain_cases, flow_cases
+from tests.sanitize import chain_cases, conv_cases, flow_cases
 from tests.sanitize.verdict import FINISHED, TOOLS, found_planted, is_clean
 
 
@@ -26,13 +26,18 @@ def planned_kernels(cases):
 
 
 @pytest.fixture(scope="module")
-def written():
-    return planned_kernels(flow_cases.CASES)
+def kernels():
+    return planned_kernels(flow_cases.CASES | chain_cases.CASES | conv_cases.CASES)
 
 
 @pytest.fixture(scope="module")
-def generated():
-    return planned_kernels(chain_cases.CASES)
+def written(kernels):
+    return {kernel for kernel in kernels if not kernel.name.startswith("chain_")}
+
+
+@pytest.fixture(scope="module")
+def generated(kernels, written):
+    return kernels - written
 
 
 def test_every_kernel_and_header_is_reached(written, generated):
@@ -64,7 +69,7 @@ SKELETONS = [
     *(f"{way}_transposed<.*, {run}>" for way in ("read", "write") for run in (1, 2)),
     *(f"merge_cluster<{blocks}>" for blocks in (4, 8)),
     *(f"Window<{rank}>" for rank in (1, 2, 3)),
-    *("MaxPool<", "AvgPool<", "Unpool<", r"\.winner", "position<"),
+    *("MaxPool<", "AvgPool<", "Unpool<", r"\.winner", "position<", "Jump<"),
     *("take_states", "count_launch", "OVERLAP = 8", "OVERLAP = 16", "REUSES_SHARED = true"),
     *("Index = long long", "Real = double", "__half", "__nv_bfloat16"),
     r"(?s)^// [^\n]*mish'.*write<[^\n]*, in\d+,",  # A gradient over its input.

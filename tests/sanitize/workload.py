@@ -18,7 +18,7 @@ import bridge
 from bridge.workbench.doctor import _PROBE
 from cupy_kernels.runtime import device as cards
 from cupy_kernels.runtime.installation import load_cupy
-from tests.sanitize import chain_cases, flow_cases
+from tests.sanitize import chain_cases, conv_cases, flow_cases
 from tests.sanitize.tensors import draw
 from tests.sanitize.verdict import FINISHED
 
@@ -29,7 +29,7 @@ def doctors_probe(device):
     y.cpu()
 
 
-CASES = {**flow_cases.CASES, **chain_cases.CASES, "doctor's probe": doctors_probe}
+CASES = flow_cases.CASES | chain_cases.CASES | conv_cases.CASES | {"doctor's probe": doctors_probe}
 
 
 def start():
