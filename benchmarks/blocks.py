@@ -79,9 +79,7 @@ def forward(
     if benchmark:
         patiently(lambda: alone(calls["eager"]))
     patiently(calls["compile"])
-    distance = patiently(lambda: measure.disagreement(calls["ours"], calls["eager"]))
-    bound = measure.TF32_AGREEMENT if dtype == torch.float32 else measure.BFLOAT16_AGREEMENT
-    assert distance < bound, f"at full size we are {distance} from eager"
+    patiently(lambda: measure.check_at_full_size(sides["ours"], module, inputs))
     with tuning.imposed():
         checks = {"accurate": patiently(lambda: measure.is_accurate(module, inputs, grad=False))}
     if is_usual:

@@ -23,8 +23,6 @@ CHECKED_BATCH = 2
 LARGE_PASS = 256e6
 # At full size both sides run their conv in TF32, each with the algorithm for its layout.
 TF32_AGREEMENT = 5e-3
-# In bfloat16, eager also rounds after every operation: a few times its epsilon of 2^-7.
-BFLOAT16_AGREEMENT = 3e-2
 # These take a large tensor, and touch next to none of it.
 _SPARSE = ("pose_inspect", "pose_mend")
 
@@ -124,12 +122,25 @@ def is_accurate(module: nn.Module, inputs: Sequence[Any], grad: bool) -> bool:
     return True
 
 
-def disagreement(ours: Callable[[], Tensor], eager: Callable[[], Tensor]) -> float:
-    """The relative L2 distance of two results, with the same random numbers."""
-    torch.manual_seed(0)
-    expected = eager().detach()
-    torch.manual_seed(0)
-    return float(torch.dist(ours().detach(), expected) / expected.norm().clamp(min=1e-30))
+@torch.no_grad()
+def check_at_full_size(fused: nn.Module, module: nn.Module, inputs: Sequence[Any]) -> None:
+    """Compare with eager torch in float32, with the same random numbers.
+
+    In half precision, we may be three times as far from it as eager is, as in the accuracy rule.
+    """
+
+    def result(side: nn.Module, given: Sequence[Any]) -> Tensor:
+        torch.manual_seed(0)
+        return side(*given).float()
+
+    def distance(side: nn.Module) -> float:
+        return float(torch.dist(result(side, inputs), expected) / expected.norm().clamp(min=1e-30))
+
+    is_half = [torch.is_tensor(x) and x.dtype == torch.bfloat16 for x in inputs]
+    promoted = [x.float() if half else x for x, half in zip(inputs, is_half, strict=True)]
+    expected = result(copy.deepcopy(module).float(), promoted)
+    bound = max(TF32_AGREEMENT, 3 * distance(module)) if any(is_half) else TF32_AGREEMENT
+    assert (found := distance(fused)) < bound, f"at full size we are {found} from float32 eager"
 
 
 def is_strict(module: nn.Module, inputs: Sequence[Any]) -> bool:

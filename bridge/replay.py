@@ -70,7 +70,9 @@ class _Step(NamedTuple):
 class Replay:
     """Checked launches, with each tensor replaced by a place in an input or an allocation."""
 
-    def __init__(self, inputs: Sequence[Tensor], recording: Recording, results: Results) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], recording: Recording, results: Results, private: int = 0
+    ) -> None:
         """Raise ``ValueError`` unless allocations and launches were all that happened."""
         new = recording.allocations
         spans = list(map(_span, (*inputs, *new)))
@@ -81,7 +83,7 @@ class Replay:
         self.device = inputs[0].get_device()
         self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
-        self.steps = [_step(issued, spans, len(inputs)) for issued in recording.launches]
+        self.steps = [_step(issued, spans, len(inputs) - private) for issued in recording.launches]
         self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
 
     @property
@@ -119,7 +121,14 @@ class Replay:
 
 
 class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
-    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal."""
+    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal.
+
+    Launches may write to the last ``private`` inputs, which autograd must never have seen.
+    """
+
+    def __init__(self, private: int = 0) -> None:
+        super().__init__()
+        self.private = private
 
     def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
         """Return the results of a replay, if one fits."""
@@ -157,7 +166,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         with Recording() as recording:
             results = function(*args)
         try:
-            replay = Replay(inputs, recording, results)
+            replay = Replay(inputs, recording, results, self.private)
         except ValueError:
             replay = None
         known.append((Likeness(inputs), replay))

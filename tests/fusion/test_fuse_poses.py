@@ -162,16 +162,20 @@ def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, im
         check_fused(module, channels_last(x))
 
 
-def test_autocast_and_changed_weights(device, planning_only, impose):
+def test_autocast_with_new_weights_and_inputs_at_each_call(device, planning_only, impose):
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh()).to(device)
     fused, x = models.fuse(module), randn(2, 3, 6, 9, device=device)
     impose("windows", 4)
-    for _ in range(2):
-        with torch.no_grad(), torch.autocast(device, torch.bfloat16), bridge.trace() as launches:
+    for call in range(5):  # The later ones are replayed.
+        x[0, 1, 2, call] = torch.inf if call % 2 else 0
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16):
             ours, eager = fused(x), module(x)
-        assert "pose_input" in names(launches)
         bridge.check_tensors(ours, copy.deepcopy(module).double()(x.double()), eager)
         module[0].weight.data.normal_(std=0.2)
+        x = torch.randn_like(x)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16), bridge.trace() as launches:
+        fused(x)
+    assert {"pose_input", "pose_mend"} <= names(launches)
 
 
 def test_gradients_never_meet_a_pose(device, planning_only, impose):

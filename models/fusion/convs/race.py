@@ -18,13 +18,13 @@ from .choices import FINISHES, Choice, finished
 from .site import Site, chain_of
 from .ways import Way, promising_ways
 
-# A pose must gain this share of the time, and a finish that saves memory may cost as much.
-_MARGIN = 0.03
+# A pose must gain the first share of the time. A finish that saves memory may cost the second.
+_POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
 _SAVES_MEMORY = ("in place", "halves")
 _SAMPLES = 3
-_SAMPLE_MICROSECONDS = 1000
+_SAMPLE_MICROSECONDS = 2000
 # One sample is enough of a choice that takes this many times as long as the best.
-_HOPELESS = 1.3
+_HOPELESS = 1.5
 # How torch says that cuDNN lacks the memory, or any algorithm, for a conv.
 _REFUSALS = ("out of memory", "ALLOC_FAILED", "unable to find an engine", "NOT_SUPPORTED")
 
@@ -72,8 +72,9 @@ class Race:
         return Outcome(best, self._times[best], self._times[Choice()], self._is_complete)
 
     def _score(self, choice: Choice) -> float:
-        handicap = (choice.way != Way()) + (choice.finish not in _SAVES_MEMORY)
-        return self._times[choice] * (1 + _MARGIN) ** handicap
+        margin = _POSE_MARGIN * (choice.way != Way())
+        margin -= _MEMORY_MARGIN * (choice.finish in _SAVES_MEMORY)
+        return self._times[choice] * (1 + margin)
 
     def _compiled(self, choices: Iterable[Choice]) -> dict[Choice, list[Step]]:
         """The steps of those that apply, whose kernels have compiled side by side."""
@@ -92,15 +93,16 @@ class Race:
 
     def _time(self, steps: Sequence[Step]) -> float:
         """The least of a few samples. Calls follow each other, so a slow host counts too."""
-        self._sample(steps, 1)  # cuDNN picks its algorithm in the first call.
+        run_steps(steps, dict(self._inputs))  # cuDNN picks its algorithm.
         least = self._sample(steps, 1)
         if least < _HOPELESS * min(self._times.values(), default=math.inf):
-            calls = math.ceil(_SAMPLE_MICROSECONDS / least) + 1
+            calls = math.ceil(_SAMPLE_MICROSECONDS / least)
             least = min(self._sample(steps, calls) for _ in range(_SAMPLES))
         return least
 
     def _sample(self, steps: Sequence[Step], calls: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        run_steps(steps, dict(self._inputs))  # The GPU does not wait for the first timed launch.
         start.record()
         for _ in range(calls):
             run_steps(steps, dict(self._inputs))
