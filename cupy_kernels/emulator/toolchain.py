@@ -6,12 +6,13 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
-from ..runtime.cache import cache_dir, digest
+from ..runtime.cache import cache_dir, digest, writable
 from .errors import EmulatorError
 from .translate import UNSUPPORTED, unsupported_feature
 
@@ -72,7 +73,7 @@ def kernel_library(source: str, entry: str, standard: str, folders: Sequence[str
     preprocess = [*flags, *includes, "-include", "prelude.h", "-E", "-xc++", "-"]
     contents = _run(preprocess, entry, source) if folders else ""
     library = _folder() / f"{digest(source, standard, contents)}.so"
-    if not library.exists():
+    if not _is_intact(library):
         # GCC takes prelude.h.gch from the first folder if it can, and else reads the header.
         precompiled = _folder() / standard / "prelude.h.gch"
         _build_once(precompiled, [*flags, "-xc++-header", str(_DEVICE / "prelude.h")])
@@ -114,16 +115,16 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _folder() -> Path:
-    return cache_dir() / "emulator" / _version()
+    return writable(cache_dir() / "emulator" / _version())
 
 
 def _build_once(target: Path, arguments: list[str]) -> None:
     """Build what every process needs, while the others wait rather than repeat it."""
-    if target.exists():
+    if _is_intact(target):
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):
-        if not target.exists():
+        if not _is_intact(target):
             _build(target, arguments, target.name)
 
 
@@ -131,7 +132,22 @@ def _build(target: Path, arguments: list[str], name: str, source: str = "") -> N
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         output = Path(scratch) / target.name
         _run([*arguments, "-o", str(output)], name, source)
+        data = output.read_bytes()
+        output.write_bytes(data + _checksum(data))  # Its readers ignore what follows the end.
         output.replace(target)
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a damaged library would crash the process."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return False
+    return len(data) > 4 and data[-4:] == _checksum(data[:-4])
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
 
 
 def _run(arguments: list[str], name: str, source: str) -> str:

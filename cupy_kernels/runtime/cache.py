@@ -14,11 +14,12 @@ def cache_dir() -> Path:
     """Return ``$CUPY_KERNELS_CACHE_DIR``, or ``cupy_kernels`` in the user's cache folder."""
     chosen = os.environ.get("CUPY_KERNELS_CACHE_DIR")
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return _writable(Path(chosen) if chosen else user_cache / "cupy_kernels")
+    return writable(Path(chosen) if chosen else user_cache / "cupy_kernels")
 
 
 @functools.cache
-def _writable(folder: Path) -> Path:
+def writable(folder: Path) -> Path:
+    """Return ``folder``, made if need be; or with a warning, a temporary one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

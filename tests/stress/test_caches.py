@@ -2,9 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from cupy_kernels import Kernel
+from cupy_kernels.emulator import toolchain
+from cupy_kernels.emulator.translate import translate
 from tests.support import run_python
 
 # Not even root can write there.
@@ -112,3 +115,13 @@ def test_a_signature_that_cannot_be_saved_is_still_used(tmp_path, monkeypatch):
     (tmp_path / "signatures").write_text("not a folder")
     with pytest.warns(UserWarning, match="signatures.*CUPY_KERNELS_CACHE_DIR"):
         assert str(Kernel("__global__ void k(int n) {}", "k").signature) == "k(int n)"
+
+
+def test_a_damaged_emulator_build_is_built_again():
+    kernel = Kernel("__global__ void damaged(int* x) { *x = 7; }", "damaged")
+    source = translate(kernel.program.text, kernel.name, ())
+    library = toolchain.kernel_library(source, kernel.name, "c++17", ())
+    half = library.stat().st_size // 2
+    library.write_bytes(library.read_bytes()[:half])
+    kernel(1, 1, (out := np.zeros(1, "int32"),))
+    assert out[0] == 7 and library.stat().st_size > half
