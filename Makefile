@@ -10,7 +10,7 @@ endif
 # cu13 for a CUDA 13 build of torch; cu12 for CUDA 12, and for its NVRTC when torch has no CUDA.
 EXTRA = $$($(PYTHON) -c "import torch; print('cu' + (torch.version.cuda or '12').split('.')[0])")
 
-.PHONY: demo test sanitize bench lint wheel setup
+.PHONY: demo test sanitize bench lint wheel git-install setup
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.demo
@@ -32,15 +32,14 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-# The demo runs in a folder that holds only the installed wheel and the examples.
 wheel: $(SETUP)
 	rm -rf build dist
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
-	python=$$($(PYTHON) -c "import sys; print(sys.executable)") && folder=$$(mktemp -d) && \
-	trap 'rm -rf "$$folder"' EXIT && cp -r examples "$$folder" && \
-	"$$python" -m pip install --quiet --no-deps --target "$$folder" dist/*.whl && cd "$$folder" && \
-	test -f bridge/__init__.py -a -f models/__init__.py -a -f cupy_kernels/__init__.py && \
-	"$$python" -m examples.demo
+	$(PYTHON) -m tests.installed dist/*.whl
+
+# What is committed, as pip installs it from a repository.
+git-install: $(SETUP)
+	$(PYTHON) -m tests.installed "git+file://$(CURDIR)"
 
 setup: $(SETUP)
 

@@ -173,14 +173,26 @@ def _formula_backward(
     grads: Sequence[Tensor],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
+    return differentiate_formula(lambda inputs: op.in_torch(inputs, options), tensors, needs, grads)
+
+
+def differentiate_formula(
+    formula: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """Return the gradients that ``needs`` marks. In grad mode they are differentiable."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views keep the derivatives partial when one input was computed from another.
         inputs = [tensor.view_as(tensor) for tensor in tensors]
-        results = op.in_torch(inputs, options)
+        wanted = [t.requires_grad_() for t, need in zip(inputs, needs, strict=True) if need]
+        results = formula(inputs)
     pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
-    wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-    outputs, upstream = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, upstream = zip(*pairs, strict=True)
     found = iter(
         torch.autograd.grad(outputs, wanted, upstream, create_graph=create_graph, allow_unused=True)
     )

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from .ir import (
     POINTWISE,
     REDUCERS,
@@ -18,6 +16,7 @@ from .ir import (
     Shape,
     Update,
     Window,
+    broadcast_shapes,
     is_dense,
 )
 
@@ -102,7 +101,7 @@ class Builder:
             return self.pointwise("mish", args[0] if _is_mish(*args) else args[1])
         if name == "pow" and args[1].op == "constant" and args[1].detail in _POWERS:
             return self.pointwise(_POWERS[args[1].detail], args[0])
-        return self.node("pointwise", args, np.broadcast_shapes(*(x.shape for x in args)), name)
+        return self.node("pointwise", args, broadcast_shapes(*(x.shape for x in args)), name)
 
     def reduce(self, reducer: str, x: Node, dims: Dims, result: str = "value") -> Node:
         """A reducer of `REDUCERS` over `dims`, which stay with size 1."""

@@ -6,6 +6,7 @@ tensor, and rounds only at a `cast` and at its outputs. `builder.Builder` makes 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -217,6 +218,16 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return order
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's, which takes only 32 dims."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(longer := set(sizes) - {1}) > 1:
+            raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(int(max(longer, default=1)))
+    return tuple(reversed(result))
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bridge.autograd import needs_formula
-from bridge.modes import emulate
+from bridge.modes import emulate_if_cpu
 from cupy_kernels.reductions.gradient import Gradient, NoGradientKernel, dependents, differentiate
 from cupy_kernels.reductions.ir import Chain
 from cupy_kernels.reductions.plan import Layout
@@ -62,8 +61,7 @@ class Training:
             return self._by_formula(reads, grads)
         tensors = [*reads, *kept, *[g.resolve_neg() if g.is_neg() else g for g in grads]]
         launcher = self._backward_launcher(signature_of(tensors), tensors, last_use)
-        # The caller may have left emulate() since the forward pass.
-        with nullcontext() if grads[0].is_cuda else emulate():
+        with emulate_if_cpu(grads[0]):
             found = dict(zip(self.gradient.reached, launcher(tensors), strict=True))
         return [found.get(index) for index in range(len(self.needs))]
 

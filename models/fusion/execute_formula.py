@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge.autograd import differentiate_formula
 from cupy_kernels.reductions.ir import (
     Chain,
     Node,
@@ -58,20 +59,7 @@ def formula_backward(
     chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients of the inputs that `needs` marks. In grad mode they are differentiable."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views keep the derivatives partial when one input was computed from another.
-        inputs = [tensor.view_as(tensor) for tensor in tensors]
-        wanted = [t.requires_grad_() for t, need in zip(inputs, needs, strict=True) if need]
-        results = evaluate(chain, inputs, update=False)
-    pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
-    if not pairs:
-        return [None] * len(inputs)
-    outputs, upstream = zip(*pairs, strict=True)
-    found = iter(
-        torch.autograd.grad(outputs, wanted, upstream, create_graph=create_graph, allow_unused=True)
-    )
-    return [next(found) if need else None for need in needs]
+    return differentiate_formula(lambda xs: evaluate(chain, xs, False), tensors, needs, grads)
 
 
 def _lay_out(value: Tensor, output: Output) -> Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge.modes import emulate
+from bridge.modes import emulate_if_cpu
 from cupy_kernels.reductions import serialize
 from cupy_kernels.reductions.ir import Chain, Node, Output, dense_strides
 
@@ -65,7 +64,7 @@ def _training(key: str, tensors: Sequence[Tensor], needs: Sequence[bool]) -> Tra
 
 @torch.library.custom_op("cupy_kernels::chain_forward", mutates_args=())
 def _forward(key: str, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
-    with nullcontext() if tensors[0].is_cuda else emulate():
+    with emulate_if_cpu(tensors[0]):
         return _training(key, tensors, needs).forward(tensors)
 
 

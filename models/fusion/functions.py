@@ -21,7 +21,7 @@ from cupy_kernels.reductions.ir import Node, Output, Shape
 
 from .execute import Executor
 from .execute_op import run_traced
-from .lazy import MAX_RANK
+from .lazy import too_many_dims
 
 __all__ = [
     "amax",
@@ -177,9 +177,8 @@ def _executor(
     builder = Builder()
     x, *affine = [like and builder.input(like[0], DTYPE_NAME[like[1]]) for like in likes]
     assert isinstance(x, Node)
-    most = MAX_RANK - (name == "group_norm")  # It splits the channels into two dims.
-    if len(x.shape) > most:
-        raise ValueError(f"{name} takes at most {most} dims, but got {len(x.shape)}")
+    if reason := too_many_dims(x.shape):
+        raise ValueError(f"{name}: {reason}")
     result = x.detail
     if dtype is not None:
         result = DTYPE_NAME[dtype]

@@ -17,8 +17,8 @@ from .errors import UnsupportedError
 from .signature import geometry
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The builder broadcasts shapes with NumPy, which takes no more dims.
-MAX_RANK = 32
+# Of dims longer than 1, each of which takes one of a kernel's axes.
+MAX_RANK = 36
 
 
 class Role(enum.Enum):
@@ -119,8 +119,15 @@ def floating(value: Any) -> Lazy:
 
 
 def _check_rank(shape: Shape) -> None:
-    if len(shape) > MAX_RANK:
-        raise UnsupportedError(f"the kernels take at most {MAX_RANK} dims, not {len(shape)}")
+    if reason := too_many_dims(shape):
+        raise UnsupportedError(reason)
+
+
+def too_many_dims(shape: Shape) -> str:
+    """Why no kernel takes a tensor of `shape`; empty if one does."""
+    rank = sum(size > 1 for size in shape)
+    reason = f"the kernels take at most {MAX_RANK} dims longer than 1, but got {rank}"
+    return reason if rank > MAX_RANK else ""
 
 
 def operand(builder: Builder, number: float) -> Node:

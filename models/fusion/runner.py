@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+
+from bridge.autograd import needs_formula
 
 from .calls import label_of
 from .capture import NeedsShapesError, autocast_state, capture
@@ -94,11 +95,7 @@ class Runner:
         self._traces, self._children = [], {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            torch._C._are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
-            or torch._C._get_tracing_state()
-        ):
+        if needs_formula():
             return self._in_torch(args, kwargs)
         trace, tensors = self.find(args, kwargs)
         program = trace.program

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from bridge.tensors import PLAIN
 from cupy_kernels.reductions.ir import Chain, Shape
 
 from .convs.conv import Conv
@@ -97,9 +98,7 @@ def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
     """Start compiling the kernels of all steps, forward and backward, side by side."""
     tensors = {register: value for register, value in given.items() if torch.is_tensor(value)}
     devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
-    is_traced = any(
-        type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors.values()
-    )
+    is_traced = any(type(tensor) not in PLAIN for tensor in tensors.values())
     if len(devices) != 1 or is_traced:
         return
     trained = {register for register, tensor in tensors.items() if tensor.requires_grad}

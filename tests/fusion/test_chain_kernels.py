@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_compiles
 
 import bridge
 from bridge.launch import DTYPE_NAME
@@ -15,7 +16,6 @@ from cupy_kernels.reductions.plan import Layout, plan_chain
 from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.nvrtc import compile_cubin
 from models.fusion.execute import Executor
-from tests.support import assert_compiles
 
 gpu = pytest.mark.gpu
 

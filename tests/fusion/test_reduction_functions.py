@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import much_gpu_memory
 
 import bridge
 from models import functional as ours
-from tests.support import much_gpu_memory
 
 gpu = pytest.mark.gpu
 inf, nan = torch.inf, torch.nan

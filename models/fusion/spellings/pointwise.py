@@ -6,13 +6,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cupy_kernels.reductions.builder import Builder
-from cupy_kernels.reductions.ir import POINTWISE, Node, dense_strides
+from cupy_kernels.reductions.ir import POINTWISE, Node, broadcast_shapes, dense_strides
 
 from ..errors import UnsupportedError
 from ..layout import autocast_dtype, dense_like, eager_result, pointwise_strides
@@ -33,11 +32,11 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
     tensors = [x for x in operands if isinstance(x, Lazy)]
     if not tensors or not all(isinstance(x, (Lazy, numbers.Real)) for x in operands):
         raise UnsupportedError("an operand is neither a tensor nor a real number")
-    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    shape = broadcast_shapes(*(x.shape for x in tensors))
     dtype = _promoted(tensors)
     device = max(tensors, key=lambda x: (x.ndim > 0, x.device.type != "cpu")).device
     variables = [x for x in tensors if x.number is None]
-    if not variables or np.broadcast_shapes(*(x.shape for x in variables)) != shape:
+    if not variables or broadcast_shapes(*(x.shape for x in variables)) != shape:
         variables = tensors
     inputs = [_readable(x, dtype, device) for x in variables]
     if autocast_dtype(device) and (prototype := _prototype(name)):
