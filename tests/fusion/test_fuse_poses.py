@@ -12,11 +12,13 @@ from torch import nn
 
 import bridge
 import models
+from benchmarks.blocks_measure import randomize
+from benchmarks.networks import UNet, resnet
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.pose import Pose, Problem
 from cupy_kernels.runtime.device import EMULATED
 from models.fusion.convs import tuning
-from models.fusion.convs.choices import Choice
+from models.fusion.convs.choices import FINISHES, Choice
 from models.fusion.convs.ways import FOLDS, FORMS, Way, promising_ways
 
 gpu = pytest.mark.gpu
@@ -160,6 +162,20 @@ def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, im
         impose(*way)
         check_fused(module, x)
         check_fused(module, channels_last(x))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_network_with_a_random_choice_for_each_conv(seed, device, planning_only, monkeypatch):
+    rng = random.Random(seed)
+
+    def choose(site, _):
+        return Choice(rng.choice(promising_ways(site)), rng.choice(FINISHES))
+
+    monkeypatch.setattr(tuning, "choose", choose)
+    module = randomize(resnet((1, 1), 8, 10).eval() if seed else UNet((8, 16))).to(device)
+    with bridge.trace() as launches:
+        check_fused(module, randn(2, 3, 16, 16, device=device), strict=False)
+    assert "pose_weight" in names(launches)
 
 
 def test_autocast_with_new_weights_and_inputs_at_each_call(device, planning_only, impose):

@@ -11,6 +11,7 @@ from torch import nn
 
 import bridge
 import models
+from benchmarks.networks import UNet
 from bridge.workbench import winners
 from models.fusion.convs import race, tuning
 
@@ -108,6 +109,12 @@ def test_a_size_class_is_measured_once_and_remembered_on_disk(races):
     rewrite_configs(form="from a later release")
     call(models.fuse(module))
     assert len(races) == 3
+
+
+@gpu
+def test_each_conv_of_a_network_is_measured(races):
+    check_fused(UNet((8, 16)).cuda(), randn(2, 3, 16, 16), strict=False)
+    assert len(races) == 8 and all(outcome.is_complete for outcome in races)
 
 
 @gpu
