@@ -21,7 +21,7 @@ from .ways import Way, promising_ways
 # A pose must gain the first share of the time. A finish that saves memory may cost the second.
 _POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
 _SAVES_MEMORY = ("in place", "halves")
-_SAMPLES = 3
+_SAMPLES = 2
 _SAMPLE_MICROSECONDS = 2000
 # One sample is enough of a choice that takes this many times as long as the best.
 _HOPELESS = 1.5
