@@ -1,6 +1,15 @@
-"""The planar stack's module call in float32, beside eager torch, torch.compile and ``--model``.
+"""The planar stack's module call, beside eager torch, torch.compile, ``--model`` and its roofline.
 
-Small batches have 1024 rows, and large ones 2^27 elements.
+Small batches have 1024 rows, and large ones 2^27 elements. The bfloat16 cases have no peers.
+
+The roofline of a large forward pass is the longest of three times, as if they overlapped fully:
+
+- reading z and writing y and log_det, at the bandwidth of a copy;
+- 2 dim + 2 multiply-adds per row and layer (w.z, the update and the determinant), at the card's
+  float32 rate without tensor cores;
+- a tanh and a log per row and layer, each as one operation of the special function units.
+
+Both rates are the card's peak, at its highest clock.
 """
 
 import functools
@@ -15,7 +24,8 @@ from torch import Tensor, nn
 import bridge
 import models
 from bridge.workbench.stopwatch import copy_bandwidth
-from examples.plain_planar import PlainPlanarFlow, check_planar
+from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
+from models.functional import planar_flow
 
 from .cold_start import first_call
 from .harness import Case, Figure, Row, microseconds
@@ -24,6 +34,7 @@ SMALL = 1024
 ELEMENTS = 2**27
 CHECKED_ROWS = 1024
 MAIN = "dim 32, 8 layers"
+SPECIAL_FUNCTION_UNITS = 16  # Per multiprocessor.
 
 ADD = """
 extern "C" __global__ void add(const float* a, const float* b, float* out, int n) {
@@ -41,7 +52,13 @@ def _flows(dim: int, layers: int) -> tuple[models.PlanarFlow, PlainPlanarFlow]:
 
 def _check(flow: models.PlanarFlow, z: Tensor, grad: bool = False) -> None:
     """Apply the accuracy rule to this shape, and see that the whole batch's end comes out alike."""
-    check_planar(flow.dim, flow.num_flows, CHECKED_ROWS, "cuda", grad)
+    if z.dtype == torch.float32:
+        check_planar(flow.dim, flow.num_flows, CHECKED_ROWS, "cuda", grad)
+    else:
+        # Short weights: with long ones, eager bfloat16 is so far off that anything would pass.
+        w, u, b = (torch.randn_like(tensor) * flow.dim**-0.5 for tensor in (flow.w, flow.u, flow.b))
+        w += w.sign() * flow.dim**-0.5
+        bridge.check(planar_flow, plain_planar, z[:CHECKED_ROWS], w, u, b, grad=grad)
     with torch.no_grad():
         for whole, end in zip(flow(z), flow(z[-CHECKED_ROWS:]), strict=True):
             torch.testing.assert_close(whole[-CHECKED_ROWS:], end, rtol=0, atol=0)
@@ -59,6 +76,24 @@ def _times(sides: dict[str, Any], *inputs: Tensor, rows: int = SMALL) -> Row:
     return {f"{name} µs": time for name, time in times.items()}
 
 
+def _roofline(z: Tensor, layers: int, time: float) -> Row:
+    """Compare a forward pass of ``time`` µs with a copy and with the roofline."""
+    card, (rows, dim) = torch.cuda.get_device_properties(0), z.shape
+    cycles = card.multi_processor_count * card.clock_rate * 1e3  # Per second, of all together.
+    lanes = 64 if (card.major, card.minor) <= (8, 0) else 128
+    seconds = {
+        "bytes": rows * (2 * dim + 1) * z.itemsize / copy_bandwidth(0),
+        "multiply-adds": rows * layers * (2 * dim + 2) / (lanes * cycles),
+        "special functions": rows * layers * 2 / (SPECIAL_FUNCTION_UNITS * cycles),
+    }
+    bound = max(seconds, key=seconds.__getitem__)
+    return {
+        "of copy": 1e6 * seconds["bytes"] / time,
+        "of roofline": 1e6 * seconds[bound] / time,
+        "bound by": bound,
+    }
+
+
 @torch.no_grad()
 def _forward(dim: int, layers: int, rows: int) -> Callable[[], Row]:
     (flow, plain), z = _flows(dim, layers), torch.randn(rows, dim, device="cuda")
@@ -71,9 +106,22 @@ def _forward(dim: int, layers: int, rows: int) -> Callable[[], Row]:
     @torch.no_grad()
     def measure() -> Row:
         row = _times({**candidates, "inverse": flow.inverse}, z, rows=rows)
-        moved = z.nbytes + sum(result.nbytes for result in flow(z))
-        share = 1e6 * moved / row["ours µs"] / copy_bandwidth(0)
-        return row | {"speedup": row["compile µs"] / row["ours µs"], "of copy": share}
+        row["speedup"] = row["compile µs"] / row["ours µs"]
+        return row if rows == SMALL else row | _roofline(z, layers, row["ours µs"])
+
+    return measure
+
+
+@torch.no_grad()
+def _bfloat16(dim: int, layers: int) -> Callable[[], Row]:
+    flow = models.PlanarFlow(dim, layers).to("cuda", torch.bfloat16)
+    z = torch.randn(ELEMENTS // dim, dim, device="cuda", dtype=torch.bfloat16)
+    _check(flow, z)
+
+    @torch.no_grad()
+    def measure() -> Row:
+        row = _times({"ours": flow}, z, rows=len(z))
+        return row | _roofline(z, layers, row["ours µs"])
 
     return measure
 
@@ -154,12 +202,17 @@ def _cases() -> dict[str, Case]:
         cases["ModelNew"] = functools.partial(_other_model, path)
     for size, rows in (("small", SMALL), ("large", ELEMENTS // 32)):
         cases[f"{MAIN}, {size}, with backward"] = functools.partial(_training, rows)
-    for layers in (32, 8):
-        for dim in (2, 32, 40, 64, 80, 256, 1024):
-            for size, rows in (("small", SMALL), ("large", ELEMENTS // dim)):
-                name = f"dim {dim}, {layers} layers, {size}"
-                if (dim, layers) != (32, 32):
-                    cases[name] = functools.partial(_forward, dim, layers, rows)
+    shapes = {
+        f"dim {dim}, {layers} layers": (dim, layers)
+        for layers in (32, 8)
+        for dim in (2, 32, 40, 64, 80, 256, 1024)
+        if (dim, layers) != (32, 32)
+    }
+    for name, (dim, layers) in shapes.items():
+        for size, rows in (("small", SMALL), ("large", ELEMENTS // dim)):
+            cases[f"{name}, {size}"] = functools.partial(_forward, dim, layers, rows)
+    for name, shape in shapes.items():
+        cases[f"{name}, large, bfloat16"] = functools.partial(_bfloat16, *shape)
     return cases | {"host": _host}
 
 
@@ -177,18 +230,24 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
         figures.append(Figure("forward, small, against torch.compile's best mode", lead, 3.5))
     if row := rows.get(f"{MAIN}, large"):
         figures += [
-            Figure("forward, large, of copy bandwidth", 100 * row["of copy"], 85, "%"),
+            Figure("forward, large, of copy bandwidth", 100 * row["of copy"], 92, "%"),
             Figure("forward, large, against torch.compile", row["speedup"], 2.2),
             Figure(
                 "inverse over forward, large", row["inverse µs"] / row["ours µs"], 4, at_most=True
             ),
         ]
-    for size, target in (("small", 10), ("large", 5)):
+    for size, target in (("small", 10), ("large", 7)):
         if row := rows.get(f"{MAIN}, {size}, with backward"):
             name = f"with backward, {size}, against torch.compile"
             figures.append(Figure(name, row["speedup"], target))
-    if leads := [_best_compiled(row) / row["ours µs"] for row in rows.values() if "of copy" in row]:
+    forward = [row for row in rows.values() if "inverse µs" in row]
+    if leads := [_best_compiled(row) / row["ours µs"] for row in forward]:
         figures.append(Figure("forward, worst shape, against the best mode", min(leads), 1))
+    figures += [
+        Figure(f"{name}, of the roofline", 100 * rows[name]["of roofline"], 70, "%")
+        for name in CASES
+        if "of roofline" in rows.get(name, {})
+    ]
     if row := rows.get("host"):
         figures += [
             Figure("a launch over torch.add", row["launch µs"] / row["add µs"], 1.3, at_most=True),
