@@ -5,7 +5,8 @@
 //   TABLE_IN_SHARED     whether each block derives the layers itself, or reads `prepared`
 //   WORK_IN_SHARED      whether backward keeps its sums in shared memory, or in `workspace`
 //
-// T is the type of the data, and P that of the parameters.
+// T is the type of the data, and P that of the parameters. planar_gram.cu has a faster forward pass
+// for deep stacks.
 #include "planar_table.cuh"
 #include "row_tile.cuh"
 #include "shared.cuh"
@@ -25,9 +26,9 @@ __device__ __forceinline__ const Layer<T>* get_table(const P* w, const P* u, con
                                                      const Compute<T>* prepared, int layers,
                                                      double eps) {
   if constexpr (TABLE_IN_SHARED) {
-    constexpr int SPAN = DIM <= 8 ? 2 : DIM <= 128 ? 8 : ck::WARP;
     Layer<T>* table = ck::dynamic_shared<Layer<T>>();
-    ck::planar::derive<DIM, SPAN>(table, w, u, b, layers, Compute<T>(eps));
+    constexpr int SPAN = ck::planar::USUAL_SPAN<DIM>;
+    ck::planar::derive<DIM, SPAN>(table, layers, w, u, b, layers, Compute<T>(eps));
     __syncthreads();
     return table;
   } else {
@@ -37,10 +38,12 @@ __device__ __forceinline__ const Layer<T>* get_table(const P* w, const P* u, con
 
 // Derives a table that is too large for shared memory. One block per layer.
 template <class T, class P>
-__global__ void planar_prepare(const P* w, const P* u, const P* b, Compute<T>* prepared, double eps) {
+__global__ void planar_prepare(const P* w, const P* u, const P* b, Compute<T>* prepared, int layers,
+                               double eps) {
   const i64 k = blockIdx.x;
   Layer<T>* table = reinterpret_cast<Layer<T>*>(prepared);
-  ck::planar::derive<DIM, 0>(table + k, w + k * DIM, u + k * DIM, b + k, 1, Compute<T>(eps));
+  ck::planar::derive<DIM, 0>(table + k, 1, w + k * DIM, u + k * DIM, b + k, layers - int(k),
+                             Compute<T>(eps));
 }
 
 // y, log_det = stack(z). If `activations` (layers, rows) is given, it receives each w.z + b.
@@ -58,38 +61,30 @@ planar_forward(ck::View<const T, 2> z, const P* w, const P* u, const P* b,
   const Layer<T>* table = get_table<T>(w, u, b, prepared, layers, eps);
 
   for (int turn = 0; first < rows;) {
-    bool writes[OWNED];
-#pragma unroll
-    for (int i = 0; i < OWNED; ++i) {
-      writes[i] = Tile<T>::is_writer() && first + Tile<T>::owned_row(i) < rows;
-    }
-    ck::planar::LogProduct<C> determinants[OWNED];
+    const int written = Tile<T>::is_writer() ? Tile<T>::rows_from(first, rows) : 0;
+    ck::planar::LogProducts<C, T, OWNED> determinants;
 #pragma unroll 1
     for (int step = 0; step < layers; ++step) {
       const int k = layer_at(step, layers);
       const Layer<T>& layer = table[k];
+      determinants.make_room(layer.octaves);
       C a[OWNED], h[OWNED], factors[ROWS];
-      tile.dot(layer.w, a, turn);
+      tile.dot(layer.w, layer.b, a, turn);
 #pragma unroll
       for (int i = 0; i < OWNED; ++i) {
-        a[i] += layer.b;
         if (INVERSE) a[i] = ck::planar::solve(a[i], layer.slope);
-        h[i] = INVERSE ? -tanh(a[i]) : tanh(a[i]);
+        h[i] = ck::planar::activation<T>(INVERSE ? -a[i] : a[i]);
+        determinants.times(i, layer.determinant(h[i]));
       }
       Tile<T>::spread(h, factors);
       tile.add(factors, layer.u_hat);
-#pragma unroll
-      for (int i = 0; i < OWNED; ++i) {
-        if (activations && writes[i]) activations[k * rows + first + Tile<T>::owned_row(i)] = a[i];
-        determinants[i].times(ck::planar::determinant(h[i], layer.slope) + layer.eps);
-      }
+      if (activations) Tile<T>::store_owned(activations + k * rows + first, written, a);
     }
     tile.store(y, first, rows);
+    C sums[OWNED];
 #pragma unroll
-    for (int i = 0; i < OWNED; ++i) {
-      const C sum = determinants[i].value();
-      if (writes[i]) log_det[first + Tile<T>::owned_row(i)] = T(INVERSE ? -sum : sum);
-    }
+    for (int i = 0; i < OWNED; ++i) sums[i] = (INVERSE ? -1 : 1) * determinants.value(i);
+    Tile<T>::store_owned(log_det + first, written, sums);
     first += Tile<T>::sweep();
     if (first < rows) tile.load(z, first);
   }
@@ -186,7 +181,7 @@ planar_backward(ck::View<const T, 2> z, const P* w, const P* u, const P* b,
       const int k = layer_at(step, layers);
       const Layer<T>& layer = table[k];
       C dots[OWNED], h[OWNED], by_dot[OWNED], factors[ROWS], by_b = 0, by_slope = 0;
-      gradient.dot(layer.u_hat, dots, turn);
+      gradient.dot(layer.u_hat, C(0), dots, turn);
 #pragma unroll
       for (int i = 0; i < OWNED; ++i) {
         const ck::planar::LayerGradient<C, INVERSE> local(work(k, Slot::H + i), layer.slope,

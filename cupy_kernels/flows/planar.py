@@ -69,7 +69,8 @@ def forward_pass(stack: Stack) -> Pass:
     in_shared = tile.team == WARP and _table_in_shared(stack, table)
     shared_mem = table * _word(stack) if in_shared else 0
     affordable = _FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR // max(shared_mem, 1)
-    blocks = min(affordable // 4 * 4, 12 if in_shared and stack.layers > _DEEP else 64)
+    costly_table = in_shared and stack.layers > _DEEP and tile.owned == 1
+    blocks = min(affordable // 4 * 4, 12 if costly_table else 64)
     return Pass(
         _kernel("planar_forward", stack, tile, block, in_shared),
         block,
@@ -122,12 +123,15 @@ def _word(stack: Stack) -> int:
 def _tile(stack: Stack, tile_bytes: int, sums_columns: bool) -> RowTile:
     if not 1 <= stack.dim <= MAX_DIM:
         raise ValueError(f"a planar flow's dim must be from 1 to {MAX_DIM}, got {stack.dim}")
-    return choose_tile(stack.dim, ITEMSIZE[stack.dtype], tile_bytes // _word(stack), sums_columns)
+    # More rows would take too many registers, and the inverse solves for one after another.
+    most_owned = 8 if stack.dim <= 2 and not stack.inverse else 4
+    budget = tile_bytes // _word(stack)
+    return choose_tile(stack.dim, ITEMSIZE[stack.dtype], budget, sums_columns, most_owned)
 
 
 def _table_size(stack: Stack, tile: RowTile) -> int:
     """Count the elements of ``ck::planar::Layer[layers]``."""
-    return stack.layers * (4 + 2 * -(-tile.items * tile.lanes // 4) * 4)
+    return stack.layers * (8 + 2 * -(-tile.items * tile.lanes // 4) * 4)
 
 
 def _table_in_shared(stack: Stack, table: int) -> bool:
@@ -148,7 +152,8 @@ def _kernel(
     work_in_shared: bool = False,
 ) -> Kernel:
     return _shared_kernel(
-        f"{name}<{C_TYPE[stack.dtype]}, {C_TYPE[stack.parameter_dtype]}>",
+        SOURCE,
+        _instance(name, stack),
         DIM=stack.dim,
         PACK=tile.pack,
         LANES=tile.lanes,
@@ -160,7 +165,11 @@ def _kernel(
     )
 
 
+def _instance(name: str, stack: Stack) -> str:
+    return f"{name}<{C_TYPE[stack.dtype]}, {C_TYPE[stack.parameter_dtype]}>"
+
+
 @functools.cache
-def _shared_kernel(name: str, **defines: int) -> Kernel:
+def _shared_kernel(source: Path, name: str, **defines: int) -> Kernel:
     """Stacks that differ only in their depth mostly run the same kernel."""
-    return Kernel(SOURCE, name, defines)
+    return Kernel(source, name, defines)

@@ -48,15 +48,27 @@ template <int N, int HIGH, int LOW> struct ScatterSum {
   }
 };
 
-template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTile {
+// What moves BYTES bytes in one access, and keeps 16-bit elements packed in the registers.
+template <int BYTES> struct WordsOf { using type = unsigned short; };
+template <> struct WordsOf<4> { using type = unsigned; };
+template <> struct WordsOf<8> { using type = uint2; };
+template <> struct WordsOf<16> { using type = uint4; };
+template <int BYTES> using Words = typename WordsOf<BYTES>::type;
+
+// Width is how many of a row's lanes lie in one warp.
+template <class C, int Columns, int PackSize, int Lanes, int Rows,
+          int Width = (Lanes < WARP ? Lanes : WARP)>
+struct RowTile {
   static constexpr int PACKS = ceil_div(Columns, PackSize * Lanes);
   static constexpr int ITEMS = PACKS * PackSize;       // Per thread and row; zero past Columns.
   static constexpr int PADDED = ITEMS * Lanes;     // The length of a vector that it can read.
-  static constexpr int WIDTH = Lanes < WARP ? Lanes : WARP;
+  static constexpr int WIDTH = Width;
   static constexpr int GROUPS = WARP / WIDTH;       // Rows side by side in a warp.
   static constexpr int WARPS = Lanes / WIDTH;
   static constexpr int TEAM = WARP * WARPS;
   static constexpr int HEIGHT = GROUPS * Rows;     // Rows per team.
+  // Elements per access to memory: the largest part of a pack that divides a row.
+  static constexpr int ACCESS = (Columns | PackSize) & -(Columns | PackSize);
   using AlongRows = ScatterSum<Rows, WIDTH / 2, 1>;
   using AlongColumns = ScatterSum<ITEMS, WARP / 2, WIDTH>;
   static constexpr int OWNED = AlongRows::KEPT;
@@ -71,13 +83,20 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTil
     return i64(gridDim.x) * (blockDim.x / TEAM) * HEIGHT;
   }
 
+  __device__ __forceinline__ static int warp() { return threadIdx.x / WARP % WARPS; }
   __device__ __forceinline__ static int column(int item) {
-    return (item / PackSize * Lanes + threadIdx.x % Lanes) * PackSize + item % PackSize;
+    const int lane = warp() * WIDTH + threadIdx.x % WIDTH;
+    return (item / PackSize * Lanes + lane) * PackSize + item % PackSize;
   }
   __device__ __forceinline__ static int row(int slot) {
     return slot * GROUPS + threadIdx.x % WARP / WIDTH;
   }
   __device__ __forceinline__ static int owned_row(int i) { return row(AlongRows::first() + i); }
+
+  // The height of the tile that starts at row `first` of `rows`.
+  __device__ __forceinline__ static int rows_from(i64 first, i64 rows) {
+    return rows - first < HEIGHT ? int(rows - first) : HEIGHT;
+  }
 
   // Where several threads own a row, one of them writes its results.
   __device__ __forceinline__ static bool is_writer() {
@@ -88,40 +107,58 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTil
   template <class T> __device__ __forceinline__ void load(const View<const T, 2>& from, i64 first) {
     const T* start = from.data + (first + row(0)) * from.stride[0];
     const int height = rows_from(first, from.shape[0]);
-    const bool in_packs = from.stride[1] == 1 && from.stride[0] % PackSize == 0 &&
-                          reinterpret_cast<u64>(from.data) % (PackSize * sizeof(T)) == 0;
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-#pragma unroll
-      for (int i = 0; i < ITEMS; ++i) x[r][i] = C(0);
-    }
-    if (PackSize > 1 && in_packs) {
-      each<PackSize>(height, [&](int r, int i) {
-        ck::load<PackSize>(start + r * GROUPS * from.stride[0] + column(i), &x[r][i]);
-      });
+    const bool in_packs = from.stride[1] == 1 && from.stride[0] % ACCESS == 0 &&
+                          reinterpret_cast<u64>(from.data) % (ACCESS * sizeof(T)) == 0;
+    if (ACCESS > 1 && in_packs) {
+      gather<ACCESS>(start, GROUPS * from.stride[0], 1, height);
     } else {
-      each<1>(height, [&](int r, int i) {
-        x[r][i] = C(start[r * GROUPS * from.stride[0] + column(i) * from.stride[1]]);
-      });
+      gather<1>(start, GROUPS * from.stride[0], from.stride[1], height);
     }
+  }
+
+  // Starts bringing a tile into the L2 cache, if it is one aligned run and the card can (sm_90).
+  template <class T>
+  __device__ __forceinline__ static void prefetch(const View<const T, 2>& from, i64 first) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % TEAM || from.stride[1] != 1 || from.stride[0] != Columns) return;
+    const T* start = from.data + first * Columns;
+    const int bytes = rows_from(first, from.shape[0]) * Columns * int(sizeof(T)) / 16 * 16;
+    if (first >= from.shape[0] || bytes == 0 || reinterpret_cast<u64>(start) % 16) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(start), "r"(bytes));
+#endif
   }
 
   // `to` is contiguous and aligned.
   template <class T> __device__ __forceinline__ void store(T* to, i64 first, i64 rows) const {
     T* start = to + first * Columns;
-    each<PackSize>(rows_from(first, rows), [&](int r, int i) {
-      ck::store<PackSize>(start + row(r) * Columns + column(i), &x[r][i]);
+    each<ACCESS>(rows_from(first, rows), [&](int r, int i) {
+      Pack<T, ACCESS> pack;
+      ck::store<ACCESS>(pack.item, &x[r][i]);
+      Words<sizeof(pack)> words;
+      memcpy(&words, &pack, sizeof(pack));
+      // The compiler splits some plain stores into single elements.
+      __stwb(reinterpret_cast<decltype(words)*>(start + row(r) * Columns + column(i)), words);
     });
   }
 
-  // owned[i] = the dot product of row owned_row(i) and `vector`. Successive calls alternate `turn`,
-  // which lets a team of several warps do with one barrier.
-  __device__ __forceinline__ void dot(const C* vector, C* owned, int& turn) const {
+  // to[row] = the row's owned value, for the tile's first `height` rows.
+  template <class T>
+  __device__ __forceinline__ static void store_owned(T* to, int height, const C* owned) {
+    T* mine = to + owned_row(0);
+#pragma unroll
+    for (int i = 0; i < OWNED; ++i) {
+      if (owned_row(i) < height) mine[i * GROUPS] = T(owned[i]);
+    }
+  }
+
+  // owned[i] = the dot product of row owned_row(i) and `vector`, plus `bias`. Successive calls
+  // alternate `turn`, which lets a team of several warps do with one barrier.
+  __device__ __forceinline__ void dot(const C* vector, C bias, C* owned, int& turn) const {
     C mine[ITEMS], sums[Rows];
     read(vector, mine);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      sums[r] = x[r][0] * mine[0];
+      sums[r] = Lanes == 1 ? fma(x[r][0], mine[0], bias) : x[r][0] * mine[0];
 #pragma unroll
       for (int i = 1; i < ITEMS; ++i) sums[r] += x[r][i] * mine[i];
     }
@@ -130,13 +167,15 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTil
       static_assert(OWNED == 1, "a team of several warps holds at most 32 rows");
       __shared__ C of_warp[2][WARPS][Rows];
       const int slot = AlongRows::first();
-      if (AlongRows::is_first_copy()) of_warp[turn][threadIdx.x / WARP][slot] = owned[0];
+      if (AlongRows::is_first_copy()) of_warp[turn][warp()][slot] = owned[0];
       __syncthreads();
       owned[0] = of_warp[turn][0][slot];
 #pragma unroll
-      for (int warp = 1; warp < WARPS; ++warp) owned[0] += of_warp[turn][warp][slot];
+      for (int other = 1; other < WARPS; ++other) owned[0] += of_warp[turn][other][slot];
       turn ^= 1;
     }
+#pragma unroll
+    for (int i = 0; Lanes > 1 && i < OWNED; ++i) owned[i] += bias;
   }
 
   // Gives each thread the scalars of all its rows, from their owners.
@@ -173,10 +212,6 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTil
   }
 
  private:
-  __device__ __forceinline__ static int rows_from(i64 first, i64 rows) {
-    return rows - first < HEIGHT ? int(rows - first) : HEIGHT;
-  }
-
   // Calls visit(slot, item) for every STEP-th item that lies inside the matrix.
   template <int STEP, class Visit>
   __device__ __forceinline__ static void each(int height, Visit visit) {
@@ -187,6 +222,23 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows> struct RowTil
         const bool inside = PADDED == Columns || i < ITEMS - PackSize || column(i) < Columns;
         if (row(r) < height && inside) visit(r, i);
       }
+    }
+  }
+
+  // Converts only when all loads have been issued, so that none waits for the one before.
+  template <int STEP, class T>
+  __device__ __forceinline__ void gather(const T* start, i64 per_slot, i64 per_column, int height) {
+    Words<STEP * sizeof(T)> found[Rows][ITEMS / STEP] = {};
+    each<STEP>(height, [&](int r, int i) {
+      const T* from = start + r * per_slot + column(i) * per_column;
+      found[r][i / STEP] = *reinterpret_cast<const Words<STEP * sizeof(T)>*>(from);
+    });
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      T stored[ITEMS];
+      memcpy(stored, found[r], sizeof(stored));
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) x[r][i] = C(stored[i]);
     }
   }
 

@@ -46,16 +46,19 @@ class RowTile(NamedTuple):
         return -(-self.items * self.width // WARP)
 
 
-def choose_tile(columns: int, itemsize: int, budget: int, sums_columns: bool) -> RowTile:
+def choose_tile(
+    columns: int, itemsize: int, budget: int, sums_columns: bool, most_owned: int
+) -> RowTile:
     """Return the cheapest layout that holds ``budget`` elements per thread, or as few as can be.
 
     ``sums_columns`` says that the kernel also sums over rows, which favours wide, short rows.
+    A thread computes the scalars of at most ``most_owned`` rows.
     """
     packs = [pack for pack in (1, 2, 4) if columns % pack == 0 and pack * itemsize <= 16]
     tiles = [RowTile(columns, *rest) for rest in itertools.product(packs, _POWERS, _POWERS[:5])]
     # More owned rows would only take registers, and leave small batches too few warps.
     tiles = [tile for tile in tiles if tile.owned == 1 or (tile.items <= 4 and not sums_columns)]
-    tiles = [tile for tile in tiles if tile.owned <= 4]
+    tiles = [tile for tile in tiles if tile.owned <= most_owned]
     return min(
         tiles,
         key=lambda tile: (

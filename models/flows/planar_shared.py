@@ -51,7 +51,7 @@ def _layers(
     if plan.prepare is None:
         return w, u, b, None
     prepared = _scratch(z, plan.table_size)
-    run(plan.prepare, w, u, b, prepared, eps)
+    run(plan.prepare, w, u, b, prepared, w.shape[0], eps)
     return w, u, b, prepared
 
 
