@@ -1,4 +1,4 @@
-"""The launch plans of ``planar.cu``."""
+"""The launch plans of ``planar.cu`` and ``planar_gram.cu``."""
 
 import functools
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
 from ..runtime.kernel import Kernel, Plan
+from . import planar_gram
 from .row_tile import WARP, RowTile, choose_tile
 
 SOURCE = Path(__file__).with_suffix(".cu")
+GRAM_SOURCE = SOURCE.with_name("planar_gram.cu")
 
 # A row must fit in the registers of one block.
 MAX_DIM = 32768
@@ -24,6 +26,7 @@ _SHARED_TABLE_BYTES = 72 * 1024
 # Many short blocks stream memory best, but each derives the table, and that must stay cheap.
 _FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR = 512 * 1024
 _DEEP = 16  # Beyond this many layers, arithmetic binds.
+_GRAM_WAVES = 2
 _BACKWARD_THREADS_PER_MULTIPROCESSOR = 512
 _BACKWARD_SCRATCH_BYTES = 256 * 2**20
 
@@ -62,7 +65,38 @@ class Pass(NamedTuple):
 
 @functools.cache
 def forward_pass(stack: Stack) -> Pass:
-    """Plan ``planar_forward``."""
+    """Plan ``planar_gram_forward`` where it is the faster, and else ``planar_forward``."""
+    layout = planar_gram.choose_layout(stack.dim, stack.layers, ITEMSIZE[stack.dtype], stack.device)
+    return _gram_pass(stack, layout) if layout else _tile_pass(stack)
+
+
+def _gram_pass(stack: Stack, layout: planar_gram.Layout) -> Pass:
+    def kernel(name: str, inverse: bool) -> Kernel:
+        return _shared_kernel(
+            GRAM_SOURCE,
+            _instance(name, stack),
+            DIM=stack.dim,
+            PACK=layout.pack,
+            LANES=layout.lanes,
+            BLOCK=layout.block,
+            BLOCKS=layout.resident,
+            INVERSE=inverse,
+            TABLE_IN_SHARED=layout.table_in_shared,
+        )
+
+    prepare = Plan(kernel("planar_gram_prepare", False), layout.chunks, planar_gram.CHUNK * WARP)
+    return Pass(
+        kernel("planar_gram_forward", stack.inverse),
+        layout.block,
+        layout.shared_mem,
+        layout.teams * planar_gram.HEIGHT,
+        stack.device.multiprocessors * layout.resident * _GRAM_WAVES,
+        None if layout.table_in_shared else prepare,
+        layout.chunks * layout.chunk_size,
+    )
+
+
+def _tile_pass(stack: Stack) -> Pass:
     tile = _tile(stack, _FORWARD_TILE_BYTES, sums_columns=False)
     block = tile.team if tile.team > WARP else _FORWARD_BLOCK
     table = _table_size(stack, tile)

@@ -332,8 +332,9 @@ def test_a_training_step_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_more_than_two_to_the_31_elements():
-    _, *parameters = draw([1], 256, 2, "cuda")
+@pytest.mark.parametrize("layers", [2, 9])
+def test_more_than_two_to_the_31_elements(layers):
+    _, *parameters = draw([1], 256, layers, "cuda")
     tail = torch.randn(16, 256, device="cuda").bfloat16().requires_grad_()
     expected = planar_flow(tail, *parameters)
     (expected_grad,) = torch.autograd.grad(expected[1].sum(), tail)
