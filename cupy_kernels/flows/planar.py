@@ -1,4 +1,4 @@
-"""The launch plans of ``planar.cu``."""
+"""The launch plans of ``planar.cu`` and ``planar_gram.cu``."""
 
 import functools
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
 from ..runtime.kernel import Kernel, Plan
+from . import planar_gram
 from .row_tile import WARP, RowTile, choose_tile
 
 SOURCE = Path(__file__).with_suffix(".cu")
+GRAM_SOURCE = SOURCE.with_name("planar_gram.cu")
 
 # A row must fit in the registers of one block.
 MAX_DIM = 32768
@@ -24,6 +26,7 @@ _SHARED_TABLE_BYTES = 72 * 1024
 # Many short blocks stream memory best, but each derives the table, and that must stay cheap.
 _FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR = 512 * 1024
 _DEEP = 16  # Beyond this many layers, arithmetic binds.
+_GRAM_WAVES = 2
 _BACKWARD_THREADS_PER_MULTIPROCESSOR = 512
 _BACKWARD_SCRATCH_BYTES = 256 * 2**20
 
@@ -62,14 +65,46 @@ class Pass(NamedTuple):
 
 @functools.cache
 def forward_pass(stack: Stack) -> Pass:
-    """Plan ``planar_forward``."""
+    """Plan ``planar_gram_forward`` where it is the faster, and else ``planar_forward``."""
+    layout = planar_gram.choose_layout(stack.dim, stack.layers, ITEMSIZE[stack.dtype], stack.device)
+    return _gram_pass(stack, layout) if layout else _tile_pass(stack)
+
+
+def _gram_pass(stack: Stack, layout: planar_gram.Layout) -> Pass:
+    def kernel(name: str, inverse: bool) -> Kernel:
+        return _shared_kernel(
+            GRAM_SOURCE,
+            _instance(name, stack),
+            DIM=stack.dim,
+            PACK=layout.pack,
+            LANES=layout.lanes,
+            BLOCK=layout.block,
+            BLOCKS=layout.resident,
+            INVERSE=inverse,
+            TABLE_IN_SHARED=layout.table_in_shared,
+        )
+
+    prepare = Plan(kernel("planar_gram_prepare", False), layout.chunks, planar_gram.CHUNK * WARP)
+    return Pass(
+        kernel("planar_gram_forward", stack.inverse),
+        layout.block,
+        layout.shared_mem,
+        layout.teams * planar_gram.HEIGHT,
+        stack.device.multiprocessors * layout.resident * _GRAM_WAVES,
+        None if layout.table_in_shared else prepare,
+        layout.chunks * layout.chunk_size,
+    )
+
+
+def _tile_pass(stack: Stack) -> Pass:
     tile = _tile(stack, _FORWARD_TILE_BYTES, sums_columns=False)
     block = tile.team if tile.team > WARP else _FORWARD_BLOCK
     table = _table_size(stack, tile)
     in_shared = tile.team == WARP and _table_in_shared(stack, table)
     shared_mem = table * _word(stack) if in_shared else 0
     affordable = _FORWARD_TABLE_BYTES_PER_MULTIPROCESSOR // max(shared_mem, 1)
-    blocks = min(affordable // 4 * 4, 12 if in_shared and stack.layers > _DEEP else 64)
+    costly_table = in_shared and stack.layers > _DEEP and tile.owned == 1
+    blocks = min(affordable // 4 * 4, 12 if costly_table else 64)
     return Pass(
         _kernel("planar_forward", stack, tile, block, in_shared),
         block,
@@ -122,12 +157,15 @@ def _word(stack: Stack) -> int:
 def _tile(stack: Stack, tile_bytes: int, sums_columns: bool) -> RowTile:
     if not 1 <= stack.dim <= MAX_DIM:
         raise ValueError(f"a planar flow's dim must be from 1 to {MAX_DIM}, got {stack.dim}")
-    return choose_tile(stack.dim, ITEMSIZE[stack.dtype], tile_bytes // _word(stack), sums_columns)
+    # More rows would take too many registers, and the inverse solves for one after another.
+    most_owned = 8 if stack.dim <= 2 and not stack.inverse else 4
+    budget = tile_bytes // _word(stack)
+    return choose_tile(stack.dim, ITEMSIZE[stack.dtype], budget, sums_columns, most_owned)
 
 
 def _table_size(stack: Stack, tile: RowTile) -> int:
     """Count the elements of ``ck::planar::Layer[layers]``."""
-    return stack.layers * (4 + 2 * -(-tile.items * tile.lanes // 4) * 4)
+    return stack.layers * (8 + 2 * -(-tile.items * tile.lanes // 4) * 4)
 
 
 def _table_in_shared(stack: Stack, table: int) -> bool:
@@ -148,7 +186,8 @@ def _kernel(
     work_in_shared: bool = False,
 ) -> Kernel:
     return _shared_kernel(
-        f"{name}<{C_TYPE[stack.dtype]}, {C_TYPE[stack.parameter_dtype]}>",
+        SOURCE,
+        _instance(name, stack),
         DIM=stack.dim,
         PACK=tile.pack,
         LANES=tile.lanes,
@@ -160,7 +199,11 @@ def _kernel(
     )
 
 
+def _instance(name: str, stack: Stack) -> str:
+    return f"{name}<{C_TYPE[stack.dtype]}, {C_TYPE[stack.parameter_dtype]}>"
+
+
 @functools.cache
-def _shared_kernel(name: str, **defines: int) -> Kernel:
+def _shared_kernel(source: Path, name: str, **defines: int) -> Kernel:
     """Stacks that differ only in their depth mostly run the same kernel."""
-    return Kernel(SOURCE, name, defines)
+    return Kernel(source, name, defines)
