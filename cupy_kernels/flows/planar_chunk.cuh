@@ -46,6 +46,10 @@ __device__ __forceinline__ void derive_chunks(GramLayer<LENGTH>* table, const P*
     float kept[Sum::KEPT];
     Sum::run(sums, kept);
     if (Sum::is_first_copy()) store<Sum::KEPT>(table[k].gram + Sum::first(), kept);
+    // A streamed chunk is copied whole, padding and all.
+    for (int i = CHUNK + threadIdx.x % SPAN; i < sizeof(chunk->gram) / sizeof(float); i += SPAN) {
+      table[k].gram[i] = 0.0f;
+    }
   }
   __syncthreads();
 #pragma unroll 4

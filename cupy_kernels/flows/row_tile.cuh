@@ -60,13 +60,13 @@ template <class C, int Columns, int PackSize, int Lanes, int Rows,
           int Width = (Lanes < WARP ? Lanes : WARP)>
 struct RowTile {
   static constexpr int PACKS = ceil_div(Columns, PackSize * Lanes);
-  static constexpr int ITEMS = PACKS * PackSize;       // Per thread and row; zero past Columns.
-  static constexpr int PADDED = ITEMS * Lanes;     // The length of a vector that it can read.
+  static constexpr int ITEMS = PACKS * PackSize;  // Per thread and row; zero past Columns.
+  static constexpr int PADDED = ITEMS * Lanes;    // The length of a vector that it can read.
   static constexpr int WIDTH = Width;
-  static constexpr int GROUPS = WARP / WIDTH;       // Rows side by side in a warp.
+  static constexpr int GROUPS = WARP / WIDTH;  // Rows side by side in a warp.
   static constexpr int WARPS = Lanes / WIDTH;
   static constexpr int TEAM = WARP * WARPS;
-  static constexpr int HEIGHT = GROUPS * Rows;     // Rows per team.
+  static constexpr int HEIGHT = GROUPS * Rows;  // Rows per team.
   // Elements per access to memory: the largest part of a pack that divides a row.
   static constexpr int ACCESS = (Columns | PackSize) & -(Columns | PackSize);
   using AlongRows = ScatterSum<Rows, WIDTH / 2, 1>;

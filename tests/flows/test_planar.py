@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 import bridge
 import models
 from cupy_kernels.flows import partials, planar
-from cupy_kernels.runtime.device import EMULATED
+from cupy_kernels.runtime.device import EMULATED, get_device
 from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
 from models.functional import planar_flow
 
@@ -64,11 +64,13 @@ def test_values_and_gradients(device, dim, layers):
     bridge.check(planar_flow, plain_planar, *draw([rows + 3], dim, layers, device), grad=True)
 
 
-def test_more_rows_than_one_sweep_of_the_grid(device):
-    inputs = draw([3_000_001 if device == "cuda" else 33_001], 2, 1, device)
-    with bridge.trace() as launches:
-        bridge.check(planar_flow, plain_planar, *inputs, grad=True, repeatable=device == "cuda")
-    assert launches[0].grid[0] * launches[0].block[0] * 2 < len(inputs[0])
+@pytest.mark.parametrize("direction", [planar.forward_pass, planar.backward_pass])
+def test_more_rows_than_one_sweep_of_the_grid(device, direction):
+    card = get_device(0) if device == "cuda" else EMULATED
+    plan = direction(planar.Stack(2, 1, "float32", "float32", False, card))
+    inputs = draw([plan.most_blocks * plan.rows_per_block + 1001], 2, 1, device)
+    grad = direction is planar.backward_pass
+    bridge.check(planar_flow, plain_planar, *inputs, grad=grad, repeatable=device == "cuda")
 
 
 def test_standard_normal_layers_over_many_seeds(device):

@@ -65,6 +65,13 @@ def run_plan(plan, grid, z, w, u, b):
     return y, log_det
 
 
+def test_the_streamed_table_is_written_whole(device):
+    plan = planar.forward_pass(planar.Stack(83, 25, "float32", "float32", False, EMULATED))
+    table = torch.full([plan.table_size], math.nan, device=device)
+    launch(*plan.prepare[:3], (*draw([1], 83, 25, device)[1:], table, 25, 1e-8))
+    assert table.isfinite().all()
+
+
 def test_an_older_card_runs_the_same_stack_without_tensor_cores(device):
     card = EMULATED._replace(arch=75, shared_per_block=64 * 1024)
     plan = planar.forward_pass(planar.Stack(32, 20, "float32", "float32", False, card))

@@ -108,6 +108,10 @@ _TABLE = {
         (4099, 2, 131, FLOAT, FLOAT, False),
         (4096, 2, 7, DOUBLE, DOUBLE, True),
         (32768, 2, 3, BFLOAT, FLOAT, False),
+        # On the tensor cores: a padded chunk, an odd dim, and a block alone on its multiprocessor.
+        (40, 11, 1031, FLOAT, FLOAT, True),
+        (83, 25, 523, HALF, HALF, False),
+        (1000, 9, 131, FLOAT, FLOAT, False),
     ],
     planar_strided: [(32, 261)],
     planar_per_sample: [

@@ -59,6 +59,7 @@ def _transposed_softmax(x):
 
 FAMILIES = {
     "planar": Family(lambda: models.PlanarFlow(32, 2), [(32,)]),
+    "planar on the tensor cores": Family(lambda: models.PlanarFlow(96, 9), [(96,)]),
     "per-sample planar": Family(
         lambda: Call(functional.planar_flow), [(32,), (2, 32), (2, 32), (2,)]
     ),
