@@ -7,7 +7,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-PANELS = {"blocks": "Forward", "training": "Forward and backward"}
+PANELS = {
+    "blocks": "Forward",
+    "blocks_cudnn": "Forward, with cudnn.benchmark",
+    "blocks_bfloat16": "Forward, in bfloat16",
+    "training": "Forward and backward",
+}
 
 
 def draw(results: dict[str, Any]) -> Figure:
@@ -23,13 +28,16 @@ def draw(results: dict[str, Any]) -> Figure:
     panels = {title: leads for title, leads in panels.items() if leads}
     if not panels:
         raise ValueError("the results have no conv blocks: run the blocks or training section")
-    figure = Figure(figsize=(10, 2.8 * len(panels)), layout="constrained")
+    figure = Figure(figsize=(10, 0.6 + 2 * len(panels)), layout="constrained")
     figure.suptitle(f"Speed-up over torch.compile, {results['run']['card']}")
     figure.supxlabel("KernelBench task", fontsize="medium")
     for index, (title, leads) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(len(panels), 1, index, title=title, xmargin=0.01)
         colors = ["tab:blue" if lead >= 1 else "tab:red" for lead, _ in leads]
-        axes.bar([name for _, name in leads], [lead for lead, _ in leads], color=colors)
+        heights = [lead - 1 for lead, _ in leads]
+        axes.bar([name for _, name in leads], heights, bottom=1, color=colors)
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter("{x:g}×")
         axes.axhline(1, color="black", linewidth=0.8)
         axes.tick_params("x", labelsize=7)
     return figure
