@@ -40,6 +40,17 @@ def run_python(code, cwd=None, **environment):
     return done.stdout
 
 
+def held_gpu_bytes():
+    """What live tensors take on the GPU, as requested: the allocator's rounding is not ours.
+
+    Autograd's device thread drops a backward pass's tensors only some time after the pass has
+    returned. It has done so once it has run another, and this one holds no memory.
+    """
+    nothing = torch.empty(0, device="cuda", requires_grad=True)
+    torch.autograd.grad(-nothing, nothing, nothing.detach())
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+
 @contextmanager
 def much_gpu_memory():
     """Let one worker at a time run a test that takes many gigabytes."""

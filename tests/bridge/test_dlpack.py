@@ -3,6 +3,7 @@ import gc
 import cupy
 import pytest
 import torch
+from support import held_gpu_bytes
 
 import bridge
 import models
@@ -57,11 +58,11 @@ def test_a_parameter_is_viewed_in_place():
 @pytest.mark.gpu
 def test_a_view_keeps_its_memory_alive_and_then_frees_it():
     gc.collect()
-    before = torch.cuda.memory_allocated()
+    before = held_gpu_bytes()
     array = bridge.to_cupy(torch.full((1024,), 7.0, device="cuda"))
-    assert torch.cuda.memory_allocated() == before + 4096
+    assert held_gpu_bytes() == before + 4096
     del array
-    assert torch.cuda.memory_allocated() == before
+    assert held_gpu_bytes() == before
 
     pool = cupy.get_default_memory_pool()
     before = pool.used_bytes()
@@ -111,6 +112,6 @@ def test_converting_and_launching_in_a_loop_leaks_nothing():
     for _ in range(200):
         z = bridge.to_torch(bridge.to_cupy(torch.randn(512, 32, device="cuda")))
         flow(z)[1].sum().backward()
-        used.append(torch.cuda.memory_allocated())
+        used.append(held_gpu_bytes())
     assert len(set(used[1:])) == 1
     assert cupy.get_default_memory_pool().total_bytes() == pool_before

@@ -1,5 +1,6 @@
 """Memory and work grow no faster than the batch, and a new batch size compiles nothing."""
 
+import gc
 import math
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 from cupy_kernels.runtime.build import Build
 from tests.dry_run import dry_run
 from tests.stress.families import FAMILIES, step
+from tests.support import held_gpu_bytes
 
 
 def rows_for(family, elements):
@@ -35,9 +37,9 @@ def test_ten_times_the_batch_plans_the_same_kernels(name):
 
 
 def peak_bytes(module, inputs):
-    """As requested: the allocator's rounding is not ours."""
+    gc.collect()
+    before = held_gpu_bytes()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step(module, inputs)
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 

@@ -11,6 +11,7 @@ import torch
 from cupy_kernels.runtime.installation import load_cupy
 from cupy_kernels.runtime.kernel import live_kernels
 from tests.stress.families import FAMILIES, results_of, step
+from tests.support import held_gpu_bytes
 
 CALLS = 100_000
 TRAINS_EVERY = 20
@@ -30,7 +31,7 @@ def usage():
     gc.collect()
     torch.cuda.synchronize()
     exact = {
-        "torch's tensors": torch.cuda.memory_allocated(),
+        "torch's tensors": held_gpu_bytes(),
         "torch's pool": torch.cuda.memory_reserved(),
         "CuPy's pool": load_cupy().get_default_memory_pool().total_bytes(),
         "kernels": len(live_kernels()),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.stress.families import FAMILIES, gradients_of, results_of, step
+from tests.support import held_gpu_bytes
 
 ELEMENTS = 2**23
 STEP_BYTES = 2**24
@@ -31,7 +32,7 @@ def until_it_fits(call, watched):
     """Call with more and more room, so that one allocation after the other is the one to fail."""
     before = [tensor.detach().cpu().clone() for tensor in watched]
     gc.collect()
-    held = torch.cuda.memory_allocated()
+    held = held_gpu_bytes()
     for nbytes in range(0, MOST_BYTES, STEP_BYTES):
         try:
             with room_for(nbytes):
@@ -42,7 +43,7 @@ def until_it_fits(call, watched):
             assert nbytes, "the limit never bit"
             return found
         assert all(torch.equal(now.cpu(), then) for now, then in zip(watched, before, strict=True))
-        assert torch.cuda.memory_allocated() <= held
+        assert held_gpu_bytes() <= held
     pytest.fail("the call never fitted")
 
 
