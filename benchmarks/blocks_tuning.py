@@ -8,11 +8,11 @@ from unittest.mock import patch
 
 import torch
 
-from bridge.workbench import winners
-from models.fusion.convs import tuning
-from models.fusion.convs.choices import Choice
-from models.fusion.convs.race import Outcome, Race
-from models.fusion.convs.site import Site
+from bridge import winners
+from bridge.fuser.convs import tuning
+from bridge.fuser.convs.autotune import ConvTuner, Outcome
+from bridge.fuser.convs.choices import Choice
+from bridge.fuser.convs.region import ConvRegion
 
 from .harness import alone
 
@@ -28,10 +28,10 @@ class Tuning:
         """Make the call. It measures anew, whatever the user's cache folder remembers."""
         owner = self
 
-        class RaceAlone(Race):
-            def decide(self, ways: Any) -> Outcome | None:
+        class TunerAlone(ConvTuner):
+            def decide(self, variants: Any) -> Outcome | None:
                 def timed() -> Outcome | None:
-                    began, outcome = time.perf_counter(), Race.decide(self, ways)
+                    began, outcome = time.perf_counter(), ConvTuner.decide(self, variants)
                     self.seconds = time.perf_counter() - began
                     return outcome
 
@@ -42,12 +42,12 @@ class Tuning:
                 outcome = super().run()
                 if outcome is None or not outcome.is_complete:
                     raise torch.OutOfMemoryError("out of memory while measuring a conv")
-                owner._choices[_identity(self.site)] = outcome.choice
+                owner._choices[_identity(self.region)] = outcome.choice
                 owner.seconds += self.seconds
                 return outcome
 
         with (
-            patch.object(tuning, "Race", RaceAlone),
+            patch.object(tuning, "ConvTuner", TunerAlone),
             patch.multiple(winners, recall=lambda key: None, remember=lambda key, winner: None),
         ):
             first_call()
@@ -55,15 +55,15 @@ class Tuning:
     @contextmanager
     def imposed(self) -> Iterator[None]:
         """Each conv takes its choice at any batch and flags, so that checks see what is timed."""
-        with patch.object(tuning, "choose", lambda site, _: self._choices.get(_identity(site))):
+        with patch.object(tuning, "choose", lambda region, _: self._choices.get(_identity(region))):
             yield
 
     def __str__(self) -> str:
         return "; ".join(
-            f"{way.form}{f' by {way.fold}' * (way.fold > 1)}{', flat' * way.flat}, {finish}"
-            for way, finish in self._choices.values()
+            f"{form}{f' by {fold}' * (fold > 1)}{', flat' * flat}, {finish}"
+            for (form, fold, flat), finish in self._choices.values()
         )
 
 
-def _identity(site: Site) -> Hashable:
-    return site.conv.geometry, site.conv.shape[1:], site.conv.weight_shape
+def _identity(region: ConvRegion) -> Hashable:
+    return region.conv.geometry, region.conv.shape[1:], region.conv.weight_shape

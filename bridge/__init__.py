@@ -3,9 +3,9 @@
 from .dlpack import to_cupy, to_torch, torch_stream
 from .launch import kernel, strided
 from .modes import emulate, trace
+from .op.user import op
 from .workbench.benching import bench
 from .workbench.checking import check, check_median, check_tensors
-from .workbench.custom_op import op
 from .workbench.debugging import debug
 from .workbench.extension import load_ipython_extension as load_ipython_extension
 from .workbench.extension import unload_ipython_extension as unload_ipython_extension

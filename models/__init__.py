@@ -1,5 +1,8 @@
 """Thin torch modules and functions over the fused kernels."""
 
+from bridge.fuser.backend import fuse_backend
+from bridge.fuser.errors import FusionError
+
 from . import functional
 from .flows.convert import convert_flow
 from .flows.coupling import AffineCoupling, SplineCoupling
@@ -10,8 +13,6 @@ from .flows.radial import RadialFlow
 from .flows.spline_libraries import fuse_splines
 from .flows.sylvester import SylvesterFlow
 from .flows.transform import FlowTransform, SplineTransform
-from .fusion.backend import fuse_backend
-from .fusion.errors import FusionError
 from .fusion.explain import explain
 from .fusion.module import fuse
 

@@ -4,7 +4,7 @@ from .flows.planar import planar_flow
 from .flows.radial import radial_flow
 from .flows.spline import packed_rq_spline, rq_spline
 from .flows.sylvester import sylvester_flow
-from .fusion.functions import (
+from .reductions import (
     amax,
     amin,
     group_norm,

@@ -44,5 +44,5 @@ def device():
 @pytest.fixture
 def planning_only(monkeypatch):
     """Fused chains run as formulas on a GPU too, and no kernel is compiled for them."""
-    monkeypatch.setattr("models.fusion.execute.runs_kernels", lambda tensor: False)
-    monkeypatch.setattr("models.fusion.program.compile_ahead", lambda steps, given: None)
+    monkeypatch.setattr("bridge.ops.chain.runs_kernels", lambda tensor: False)
+    monkeypatch.setattr("bridge.fuser.program.compile_ahead", lambda steps, given: None)

@@ -1,6 +1,7 @@
 """What the packages may import, and what importing them may do."""
 
 import ast
+import importlib.util
 import sys
 
 import pytest
@@ -11,8 +12,10 @@ from cupy_kernels.runtime import installation
 FORBIDDEN = {
     "cupy_kernels": {"torch", "bridge", "models", "cupy_models"},
     "bridge": {"models", "cupy_models"},
-    "models": {"models", "cupy_models"},
+    "models": {"models", "cupy_models", "cupy_kernels"},
 }
+# The folders of bridge, each of which may import only those before it. "" is the top level.
+BRIDGE_LAYERS = ("", "op", "ops", "fuser", "workbench")
 
 
 def absolute_imports(path):
@@ -29,6 +32,27 @@ def test_imports_run_one_way(package):
     assert files
     for path in files:
         assert not FORBIDDEN[package] & set(absolute_imports(path)), path
+
+
+def bridge_layers_imported(path):
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+            base = module and importlib.util.resolve_name(module, ".".join(package))
+            for alias in node.names:
+                top, folder, *_ = [*f"{base}.{alias.name}".strip(".").split("."), ""]
+                if top == "bridge" and folder in BRIDGE_LAYERS:
+                    yield BRIDGE_LAYERS.index(folder)
+
+
+def test_the_folders_of_bridge_import_one_way_and_only_people_use_the_workbench():
+    front = {ROOT / "bridge" / "__init__.py", ROOT / "bridge" / "__main__.py"}
+    for path in {*(ROOT / "bridge").rglob("*.py"), *(ROOT / "models").rglob("*.py")} - front:
+        top, folder, *_ = [*path.relative_to(ROOT).parent.parts, ""]
+        own = BRIDGE_LAYERS.index(folder if top == "bridge" else "fuser")
+        assert max(bridge_layers_imported(path), default=0) <= own, path
+    assert max(bridge_layers_imported(ROOT / "bridge" / "__main__.py")) == len(BRIDGE_LAYERS) - 1
 
 
 def test_models_holds_no_cuda_source():

@@ -10,11 +10,11 @@ from torch import nn
 
 import bridge
 import models
-from bridge.autograd import FusedOp
+from bridge.op.base import Op
+from bridge.ops.chain import MAX_RANK
 from cupy_kernels.flows import planar, radial, row_group, spline, sylvester
-from cupy_kernels.reductions import trace
+from cupy_kernels.reductions.schedule import trace
 from models import functional
-from models.fusion.lazy import MAX_RANK
 from tests.dry_run import dry_run
 from tests.fuse_support import Net
 from tests.support import ROOT
@@ -65,7 +65,7 @@ def stated(row):
 
 def check_against_the_formula(make, device, **size):
     def formula(*given):
-        with mock.patch.object(FusedOp, "__call__", FusedOp.in_torch):
+        with mock.patch.object(Op, "__call__", Op.in_torch):
             return function(*given)
 
     function, tensors = make(device, **size)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.launch import TorchKernel
+from bridge.templates import Template, default_arguments, template_parameters
 from bridge.workbench.compiling import default_device, in_parallel, prepare
-from bridge.workbench.templates import Template, default_arguments, template_parameters
 from cupy_kernels.runtime import inspection
 from cupy_kernels.runtime.cache import digest
 from cupy_kernels.runtime.nvrtc import CompileError, full_options, lowered_names

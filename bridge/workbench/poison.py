@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..recording import ALLOCATORS
+from bridge.op.recording import ALLOCATORS
 
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 _DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)

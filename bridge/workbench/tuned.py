@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.launch import TorchKernel, launch
-from bridge.workbench.rules import Rule, launch_shape
+from bridge.rules import Rule, launch_shape
 from bridge.workbench.tables import html_table, text_table
 from bridge.workbench.timings import format_time
 from cupy_kernels.runtime.arguments import Strided

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge import tensors
+from bridge import tensors, winners
 from bridge.launch import TorchKernel
 from bridge.modes import state
-from bridge.workbench import winners
+from bridge.rules import Rule
+from bridge.templates import Instances, Template
 from bridge.workbench.compiling import in_parallel, prepare
 from bridge.workbench.proving_ground import ProvingGround
-from bridge.workbench.rules import Rule
 from bridge.workbench.stopwatch import require_gpu
-from bridge.workbench.templates import Instances, Template
 from bridge.workbench.tuned import Candidate, Tuned, by_name, rejections
 from cupy_kernels.runtime.arguments import bind
 from cupy_kernels.runtime.cache import digest

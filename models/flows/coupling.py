@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cupy_kernels.flows.coupling import AFFINE, parameters_per_element
-from cupy_kernels.flows.spline import Settings
+from bridge.ops.coupling import AFFINE, Operands, Options, couple, parameters_per_element
+from bridge.ops.spline import Settings
 
 from .conditioner import condition, default_conditioner
-from .coupling_op import Operands, Options, couple
 from .permutation import refresh_tables
 from .spline import check_bins, check_floating, settings_for
 from .validation import autocast_inputs, check_count

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from bridge.autograd import is_traced
 from bridge.modes import runs_kernels
+from bridge.op.base import is_traced
+from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
 
 from .coupling import Carry, Coupling
-from .coupling_run import Layer, Tables, is_worth_running, run_layers
 
 
 class Link(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cupy_kernels.flows.planar import MAX_DIM
+from bridge.ops import planar_per_sample
+from bridge.ops.operands import broadcast_batches
+from bridge.ops.planar import MAX_DIM, planar_op
 
-from .planar_per_sample import planar_per_sample
-from .planar_shared import planar_shared
 from .validation import autocast_inputs, check_count, check_tensors
 
 
@@ -32,7 +32,7 @@ def planar_flow(
     """
     _check_eps(eps)
     options = float(eps), bool(inverse)
-    if results := planar_shared.replayed((z, w, u, b), options):
+    if results := planar_op.replayed((z, w, u, b), options):
         return results
     z, w, u, b = tensors = autocast_inputs(z, w, u, b)
     check_tensors("z", z, {"w": w, "u": u, "b": b})
@@ -53,9 +53,13 @@ def planar_flow(
         raise ValueError(
             f"w needs at least one layer and a dim from 1 to {MAX_DIM}: {tuple(shape)}"
         )
-    if not shared:
-        return planar_per_sample(z, w, u, b, *options)
-    return planar_shared(tensors, options)
+    if shared:
+        return planar_op(tensors, options)
+    most = planar_per_sample.MAX_DIM
+    check_count("the dim of a planar flow with per-sample weights", shape[-1], most)
+    batched = broadcast_batches({"z": (z, 1), "w": (w, 2), "u": (u, 2), "b": (b, 1)})
+    y, log_det = planar_per_sample.planar_per_sample_op(batched, options)
+    return y, log_det
 
 
 class PlanarFlow(nn.Module):

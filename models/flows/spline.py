@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bridge.autograd import is_traced
-from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Settings
+from bridge.op.base import is_traced
+from bridge.ops.sliced_gradient import are_slices
+from bridge.ops.spline import MAX_BINS, MIN_BINS, Settings, spline_op
 
-from .sliced_gradient import are_slices
-from .spline_op import spline_op
 from .validation import FLOATS, HALVES, autocast_inputs
 
 # With fewer width logits than this, joining three gradients costs less than avoiding it.

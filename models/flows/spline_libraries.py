@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributions import Transform
 
-from cupy_kernels.flows.spline import Settings
+from bridge.ops.spline import Settings
 
 from .spline import apply_spline, check_bins
 from .transform import SplineTransform

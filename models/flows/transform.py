@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from cupy_kernels.flows.spline import Settings
+from bridge.ops.spline import Settings
 
 from .spline import apply_spline, settings_for
 

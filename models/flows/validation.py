@@ -51,8 +51,3 @@ def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
 def _float32_under_autocast(tensor: Tensor) -> Tensor:
     is_half = isinstance(tensor, Tensor) and tensor.dtype in HALVES and not tensor.is_meta
     return tensor.float() if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor
-
-
-def compute_type(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype that arithmetic on ``dtype`` is done in."""
-    return torch.float64 if dtype == torch.float64 else torch.float32

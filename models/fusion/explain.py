@@ -1,7 +1,6 @@
 """Say what a fused module runs in which kernel, and what stays in torch and why."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,15 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from cupy_kernels.reductions.ir import Output, dense_strides
+from bridge.fuser.describe import describe
+from bridge.fuser.runner import Runner
+from bridge.fuser.watch import Watch
 
-from .convs.posed import PosedConv
-from .execute import Executor
-from .layout import channels_last, same_layout
 from .module import Fused
-from .runner import Runner
-from .steps import Step
-from .watch import Watch
 
 
 def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords: Any) -> str:
@@ -37,7 +32,7 @@ def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords
         original, tune = module._original, module._runner.tune
     lines = [f"{type(original).__name__}:"]
     runner = Runner(original, strict=False, tune=tune)
-    runner.observe = lambda step, values: lines.extend(_describe(step, values, source))
+    runner.observe = lambda step, values: lines.extend(describe(step, values, source))
     args, kwargs = pytree.tree_map_only(Tensor, _copy, (inputs, keywords))
     devices = {
         t.device
@@ -64,29 +59,3 @@ def _state_kept(module: nn.Module) -> Iterator[None]:
             watch.restore()
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
-
-
-def _describe(step: Step, values: Sequence[Any], source: bool) -> list[str]:
-    if not isinstance(step.function, Executor):
-        lines = [f"  torch  {step.label}: {step.reason}"] if step.reason else []
-        if isinstance(step.function, PosedConv):
-            lines += [" " * 11 + kernel.name for kernel in step.function.kernels]
-        return lines
-    results = ", ".join(map(_describe_output, step.function.chain.outputs))
-    kernels = step.function.describe(*values, source=source)
-    return [
-        f"  fused  {step.label} -> {results}",
-        *(textwrap.indent(kernel, " " * 11) for kernel in kernels),
-    ]
-
-
-def _describe_output(output: Output) -> str:
-    shape = output.node.shape
-    strides = output.strides or dense_strides(shape)
-    if same_layout(shape, strides, dense_strides(shape)):
-        layout = ""
-    elif len(shape) > 2 and same_layout(shape, strides, channels_last(shape)):
-        layout = " channels_last"
-    else:
-        layout = f" with strides {strides}"
-    return f"{output.dtype} {shape}{layout}"

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .capture import is_tracing
-from .runner import Runner
+from bridge.fuser.capture import is_tracing
+from bridge.fuser.runner import Runner
 
 _FORMAT = 1
 # The wrapper holds the original's own tables, so neither can ever be out of date.
@@ -44,7 +44,7 @@ def fuse(module: nn.Module, strict: bool = False, *, tune: bool = True) -> nn.Mo
 def _forward_of(runner: Runner) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from .compiling import call_compiled
+            from bridge.fuser.compiling import call_compiled
 
             return call_compiled(runner, args, kwargs)
         if is_tracing():

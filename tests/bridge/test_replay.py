@@ -3,9 +3,9 @@ import torch
 
 import bridge
 import models
-from bridge.autograd import FusedOp
 from bridge.launch import run
-from bridge.replay import Replays
+from bridge.op.base import Op
+from bridge.op.replay import Replays
 from cupy_kernels import Kernel
 from cupy_kernels.runtime.kernel import Plan, refresh
 from cupy_kernels.runtime.source import Source, override
@@ -31,7 +31,7 @@ def axpy(kernel):
         x, y = tensors
         run(Plan(kernel, 1, len(x)), x, y.contiguous(), *options, *outputs)
 
-    op = FusedOp(
+    op = Op(
         "test_axpy",
         formula=lambda x, y, a: (a * x + y,),
         allocate=lambda tensors, options, save: (tensors[0].new_empty(tensors[0].shape),),

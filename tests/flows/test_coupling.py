@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zuko.transforms import MonotonicAffineTransform, MonotonicRQSTransform
 
 import bridge
+from bridge.ops import coupling_run
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import EMULATED
 from models import AffineCoupling, Flow, Permutation, SplineCoupling
-from models.flows import coupling_run
 
 IRREGULAR = [True, True, False, True, False, False, False]
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import bridge
-from bridge.autograd import FusedOp
+from bridge.op.base import Op
 from models.flows.coupling import AffineCoupling, SplineCoupling
 from models.flows.permutation import Permutation
 from models.flows.planar import PlanarFlow, planar_flow
@@ -151,7 +151,7 @@ def test_accuracy_and_repeatability(directed, device, bits):
     dtype = {16: half, 32: torch.float32, 64: torch.float64}[bits]
 
     def in_torch(z, *parameters):
-        with mock.patch.object(FusedOp, "__call__", FusedOp.in_torch):
+        with mock.patch.object(Op, "__call__", Op.in_torch):
             return function(z, *parameters)
 
     function, tensors = as_function(directed.to(dtype), samples(device, dtype))
@@ -179,7 +179,7 @@ def test_repeated_calls_follow_their_inputs(directed, device):
         z = samples(device)
         nn.init.normal_(next(directed.parameters(), z), std=0.7)
         found = results_and_gradients(directed, directed, z)
-    with mock.patch.object(FusedOp, "__call__", FusedOp.in_torch):
+    with mock.patch.object(Op, "__call__", Op.in_torch):
         expected = results_and_gradients(directed, directed, z)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 import bridge
 import models
+from bridge.ops.planar_formula import planar_formula
 from cupy_kernels.flows import partials, planar
 from cupy_kernels.runtime.device import EMULATED, get_device
 from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
@@ -164,7 +165,7 @@ def test_zero_weight_is_a_translation(path, inverse):
     assert log_det.item() == 0
     grads = torch.autograd.grad(y.sum() + log_det.sum(), inputs)
     on_cpu = [tensor.detach().cpu().requires_grad_() for tensor in inputs]
-    results = models.flows.planar_formula.planar_formula(*on_cpu, 0.1, inverse)
+    results = planar_formula(*on_cpu, 0.1, inverse)
     expected = torch.autograd.grad(sum(result.sum() for result in results), on_cpu)
     torch.testing.assert_close(grads, expected, check_device=False)
 

@@ -10,10 +10,10 @@ from test_planar import draw
 
 import bridge
 from bridge.launch import launch
+from bridge.ops.planar_formula import planar_formula
 from cupy_kernels.flows import planar, planar_gram
 from cupy_kernels.runtime.device import EMULATED
 from examples.plain_planar import check_planar, plain_planar
-from models.flows.planar_formula import planar_formula
 from models.functional import planar_flow
 
 

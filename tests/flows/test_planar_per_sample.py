@@ -3,8 +3,8 @@ import torch
 from support import assert_compiles, much_gpu_memory
 
 import bridge
+from bridge.ops.planar_formula import planar_formula
 from models.flows.planar import planar_flow
-from models.flows.planar_formula import planar_formula
 
 gpu = pytest.mark.gpu
 

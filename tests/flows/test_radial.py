@@ -3,9 +3,9 @@ import torch
 from support import assert_compiles, much_gpu_memory
 
 import bridge
+from bridge.ops.radial_formula import radial_formula
 from cupy_kernels.flows.radial import MAX_LAYERS
 from models.flows.radial import RadialFlow, radial_flow
-from models.flows.radial_formula import radial_formula
 
 RAW_ONE = 0.5413248546129181  # softplus gives 1.
 gpu = pytest.mark.gpu

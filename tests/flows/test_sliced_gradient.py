@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from models.flows import sliced_gradient, spline, spline_op
+from bridge.ops import sliced_gradient
+from bridge.ops import spline as spline_op
+from models.flows import spline
 from models.functional import packed_rq_spline, rq_spline
 
 CUTS = {

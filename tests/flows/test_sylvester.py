@@ -3,8 +3,8 @@ import torch
 from support import assert_compiles, much_gpu_memory
 
 import bridge
+from bridge.ops.sylvester_formula import sylvester_formula
 from models.flows.sylvester import SylvesterFlow, sylvester_flow
-from models.flows.sylvester_formula import sylvester_formula
 
 gpu = pytest.mark.gpu
 

@@ -10,12 +10,13 @@ from support import assert_compiles
 
 import bridge
 from bridge.launch import DTYPE_NAME
-from cupy_kernels.reductions.builder import Builder
-from cupy_kernels.reductions.ir import POINTWISE, Output, Window, dense_strides
-from cupy_kernels.reductions.plan import Layout, plan_chain
+from bridge.ops.chain import Executor
+from cupy_kernels.reductions.emit.plan import Layout, plan_chain
+from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
+from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.nvrtc import compile_cubin
-from models.fusion.execute import Executor
 
 gpu = pytest.mark.gpu
 
@@ -89,16 +90,20 @@ def every_op(apply, tensors):
     """One result for each op, each from its own operands."""
     operands = iter(tensors)
     return [
-        apply(name, next(operands), *(NUMBERS.get(name) or [next(operands) for _ in names[1:]]))
-        for name, names in POINTWISE.items()
+        apply(
+            name,
+            next(operands),
+            *(NUMBERS.get(name) or [next(operands) for _ in range(row.arity - 1)]),
+        )
+        for name, row in POINTWISE.items()
     ]
 
 
 def operands_of_every_op(make):
     return [
         make(name, position)
-        for name, names in POINTWISE.items()
-        for position in range(1 if name in NUMBERS else len(names))
+        for name, row in POINTWISE.items()
+        for position in range(1 if name in NUMBERS else row.arity)
     ]
 
 
@@ -333,7 +338,7 @@ def test_a_prepared_call_plans_nothing_more(device, monkeypatch):
     x = random((3, 70, 5, 7), device).requires_grad_()
     run = executor(lambda b, x: b.softmax(x, 1), [x])
     run.prepare([torch.empty_like(x, device="meta").requires_grad_()], x.device)
-    monkeypatch.delattr("models.fusion.execute_plan.plan_chain")
+    monkeypatch.delattr("bridge.ops.chain_launch.plan_chain")
     upstream = torch.randn_like(x)
     grads = [torch.autograd.grad(y, x, upstream) for y in (run(x)[0], x.softmax(1))]
     torch.testing.assert_close(*grads)

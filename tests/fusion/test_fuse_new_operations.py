@@ -33,7 +33,10 @@ def test_the_documented_edits_add_sin_and_prod(tmp_path):
     pointwise, reducer = re.findall(r"```text\n(struct .*?)```", page, re.DOTALL)
     insert_before(package / "include" / "pointwise.cuh", "struct Abs ", pointwise)
     insert_before(package / "include" / "reducers.cuh", "using Sum ", reducer)
-    for name, neighbour in (("sin", '"neg": '), ("prod", '"sum": ')):
+    for name, file, neighbour in (
+        ("sin", "pointwise.py", '"neg": '),
+        ("prod", "nodes.py", '"sum": '),
+    ):
         row = re.findall(rf'`("{name}": .*?)`', page)[0]
-        insert_before(package / "reductions" / "ir.py", neighbour, f"{row},")
+        insert_before(package / "reductions" / "ir" / file, neighbour, f"{row},")
     assert int(run_python(SCRIPT, cwd=tmp_path)) > 0

@@ -1,4 +1,4 @@
-"""Every way to pose a conv computes that conv. Here each is imposed, and nothing is measured."""
+"""Every pose of a conv computes that conv. Here each is imposed, and nothing is measured."""
 
 import copy
 import random
@@ -14,20 +14,20 @@ import bridge
 import models
 from benchmarks.blocks_measure import randomize
 from benchmarks.networks import UNet, resnet
+from bridge.fuser.convs import tuning
+from bridge.fuser.convs.choices import FINISHES, Choice
+from bridge.fuser.convs.variants import FOLDS, FORMS, Variant, promising_variants
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.pose import Pose, Problem
 from cupy_kernels.runtime.device import EMULATED
-from models.fusion.convs import tuning
-from models.fusion.convs.choices import FINISHES, Choice
-from models.fusion.convs.ways import FOLDS, FORMS, Way, promising_ways
 
 gpu = pytest.mark.gpu
 
 
 @pytest.fixture
 def impose(monkeypatch):
-    def impose(*way, finish="whole"):
-        monkeypatch.setattr(tuning, "choose", lambda site, _: Choice(Way(*way), finish))
+    def impose(*variant, finish="whole"):
+        monkeypatch.setattr(tuning, "choose", lambda region, _: Choice(Variant(*variant), finish))
 
     return impose
 
@@ -71,15 +71,20 @@ def test_any_conv_in_any_pose_keeps_infinities_and_nans_in_place(
             continue  # The kernel does not fit the input.
         if not expected.numel():
             continue
-        way, count = (form, rng.choice(FOLDS), rng.random() < 0.5), count + 1
-        impose(*way)
+        variant, count = (form, rng.choice(FOLDS), rng.random() < 0.5), count + 1
+        impose(*variant)
         x = x.to(device) if count % 3 else channels_last(x.to(device))
         with torch.no_grad(), bridge.trace() as launches:
             found = models.fuse(layer.to(device))(x)
         assert "pose_weight" in names(launches)
         # Some of cuDNN's algorithms round even integers.
         torch.testing.assert_close(
-            found.cpu(), expected.float(), rtol=0, atol=0.01, equal_nan=True, msg=f"{layer}, {way}"
+            found.cpu(),
+            expected.float(),
+            rtol=0,
+            atol=0.01,
+            equal_nan=True,
+            msg=f"{layer}, {variant}",
         )
 
 
@@ -95,7 +100,9 @@ CONVS = {
 
 def ways_of(module, x, monkeypatch):
     found = []
-    monkeypatch.setattr(tuning, "choose", lambda site, _: found.extend(promising_ways(site)))
+    monkeypatch.setattr(
+        tuning, "choose", lambda region, _: found.extend(promising_variants(region))
+    )
     with torch.no_grad():
         models.fuse(module)(x)
     return found
@@ -112,14 +119,14 @@ def test_each_way_that_would_be_measured_is_accurate(
     make, shape = CONVS[name]
     module = nn.Sequential(make(), nn.Tanh()).to(device, dtype)
     x = randn(*shape, device=device, dtype=dtype)
-    ways = ways_of(module, x, monkeypatch)
-    assert ways[:2] == [Way(), Way("contiguous")] and len(ways) <= 16
-    assert (len(ways) == 2) == (name == "groups")
-    for way in ways:
-        impose(*way)
+    variants = ways_of(module, x, monkeypatch)
+    assert variants[:2] == [Variant(), Variant("contiguous")] and len(variants) <= 16
+    assert (len(variants) == 2) == (name == "groups")
+    for variant in variants:
+        impose(*variant)
         with bridge.trace() as launches:
             check_fused(module, x)
-        assert ("pose_weight" in names(launches)) == (way.form in FORMS)
+        assert ("pose_weight" in names(launches)) == (variant.form in FORMS)
 
 
 CHAINS = {
@@ -158,8 +165,8 @@ NEIGHBOURS = {
 def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, impose):
     layers = {key: nn.ConvTranspose2d(3, 3, 3, 2, bias=False) for key in "abc"}
     module, x = net(NEIGHBOURS[name], device, **layers), randn(2, 3, 4, 5, device=device)
-    for way in [("contiguous",), ("pixels",), ("windows", 2)]:
-        impose(*way)
+    for variant in [("contiguous",), ("pixels",), ("windows", 2)]:
+        impose(*variant)
         check_fused(module, x)
         check_fused(module, channels_last(x))
 
@@ -168,8 +175,8 @@ def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, im
 def test_a_network_with_a_random_choice_for_each_conv(seed, device, planning_only, monkeypatch):
     rng = random.Random(seed)
 
-    def choose(site, _):
-        return Choice(rng.choice(promising_ways(site)), rng.choice(FINISHES))
+    def choose(region, _):
+        return Choice(rng.choice(promising_variants(region)), rng.choice(FINISHES))
 
     monkeypatch.setattr(tuning, "choose", choose)
     module = randomize(resnet((1, 1), 8, 10).eval() if seed else UNet((8, 16))).to(device)
@@ -202,24 +209,24 @@ def test_gradients_never_meet_a_pose(device, planning_only, impose):
     assert not launches and module.weight.grad.any()
 
 
-@pytest.mark.parametrize("way", [("channels_last",), ("cells", 2)])
-def test_in_place_the_result_takes_the_convs_memory(way, device, impose):
+@pytest.mark.parametrize("variant", [("channels_last",), ("cells", 2)])
+def test_in_place_the_result_takes_the_convs_memory(variant, device, impose):
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh()).to(device)
     x = channels_last(randn(2, 4, 6, 10, device=device))
-    impose(*way, finish="in place")
+    impose(*variant, finish="in place")
     with bridge.trace() as launches:
         check_fused(module, x)
     conv_output, _bias, _numbers = launches[-1].kernel.signature.parameters
     assert not conv_output.const
 
 
-@pytest.mark.parametrize("way", [("channels_last",), ("pixels",)])
-def test_slices_that_fit_the_cache(way, device, planning_only, impose, monkeypatch):
+@pytest.mark.parametrize("variant", [("channels_last",), ("pixels",)])
+def test_slices_that_fit_the_cache(variant, device, planning_only, impose, monkeypatch):
     module = nn.Sequential(nn.ConvTranspose2d(3, 4, 2, 2), nn.GroupNorm(2, 4)).to(device)
     x = randn(7, 3, 4, 4, device=device)
     small = EMULATED._replace(l2_bytes=2 * 3 * module(x)[0].nbytes)
-    monkeypatch.setattr("models.fusion.convs.choices.get_device", lambda index: small)
-    impose(*way, finish="L2 slices")
+    monkeypatch.setattr("bridge.fuser.convs.choices.get_device", lambda index: small)
+    impose(*variant, finish="L2 slices")
     check_fused(module, x)
     with torch.no_grad():
         assert sum("L2" in line for line in steps(module, x)[1]) == 3

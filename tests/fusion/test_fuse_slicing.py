@@ -29,7 +29,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", [*PER_SAMPLE, *OTHERS])
 def test_only_chains_that_keep_samples_apart_are_halved(name, monkeypatch):
-    monkeypatch.setattr("models.fusion.convs.slicing.LARGE", 0)
+    monkeypatch.setattr("bridge.fuser.convs.slicing.LARGE", 0)
     parts = {"scale": (32, 1, 1), "rows": (5, 32), "square": (5, 5), "norm": nn.BatchNorm1d(32)}
     module, x = net((PER_SAMPLE | OTHERS)[name], conv=conv(32), **parts), randn(5, 3, 10, 10)
     check_fused(module, x)

@@ -12,8 +12,8 @@ from torch import nn
 import bridge
 import models
 from benchmarks.networks import UNet
-from bridge.workbench import winners
-from models.fusion.convs import race, tuning
+from bridge import winners
+from bridge.fuser.convs import autotune, tuning
 
 gpu = pytest.mark.gpu
 
@@ -32,17 +32,19 @@ def call(module, batch=6):
 def asked(monkeypatch, planning_only):
     """The conditions of each conv that was offered to the tuner."""
     offers = []
-    monkeypatch.setattr(tuning, "choose", lambda site, conditions: offers.append(conditions))
+    monkeypatch.setattr(tuning, "choose", lambda region, conditions: offers.append(conditions))
     return offers
 
 
 @pytest.fixture
-def races(monkeypatch, tmp_path):
+def tunings(monkeypatch, tmp_path):
     """The outcome of each measuring. Every conv counts as large, and nothing is remembered yet."""
-    outcomes, run = [], race.Race.run
+    outcomes, run = [], autotune.ConvTuner.run
     monkeypatch.setattr(winners, "winners_path", lambda: tmp_path / "tuning-v1.json")
     monkeypatch.setattr(tuning, "LARGE_BYTES", 0)
-    monkeypatch.setattr(race.Race, "run", lambda self: outcomes.append(run(self)) or outcomes[-1])
+    monkeypatch.setattr(
+        autotune.ConvTuner, "run", lambda self: outcomes.append(run(self)) or outcomes[-1]
+    )
     return outcomes
 
 
@@ -85,50 +87,50 @@ def test_a_module_that_was_pickled_without_the_switch_is_tuned(asked):
 
 
 def test_small_convs_and_the_cpu_are_not_measured(monkeypatch, planning_only):
-    monkeypatch.setattr(tuning, "Race", None)
+    monkeypatch.setattr(tuning, "ConvTuner", None)
     assert call(models.fuse(block())).shape == (6, 16, 15, 15)
 
 
 @gpu
-def test_a_size_class_is_measured_once_and_remembered_on_disk(races):
+def test_a_size_class_is_measured_once_and_remembered_on_disk(tunings):
     module = block()
     for batch in (6, 5, 8):
         check_fused(module, randn(batch, 4, 8, 8))
-    assert len(races) == 1 and races[0].is_complete
+    assert len(tunings) == 1 and tunings[0].is_complete
     call(models.fuse(module), batch=9)
-    assert len(races) == 2
+    assert len(tunings) == 2
 
     rewrite_configs(form="pixels", fold=1, flat=False, finish="whole")
     with bridge.trace() as launches:
         check_fused(module, randn(7, 4, 8, 8))
-    assert len(races) == 2 and any("pose_weight" in launch.name for launch in launches)
+    assert len(tunings) == 2 and any("pose_weight" in launch.name for launch in launches)
     with bridge.trace() as launches, torch.backends.cudnn.flags(enabled=True, deterministic=True):
         call(models.fuse(module))
     assert not any("pose_weight" in launch.name for launch in launches)
 
     rewrite_configs(form="from a later release")
     call(models.fuse(module))
-    assert len(races) == 3
+    assert len(tunings) == 3
 
 
 @gpu
-def test_each_conv_of_a_network_is_measured(races):
+def test_each_conv_of_a_network_is_measured(tunings):
     check_fused(UNet((8, 16)).cuda(), randn(2, 3, 16, 16), strict=False)
-    assert len(races) == 8 and all(outcome.is_complete for outcome in races)
+    assert len(tunings) == 8 and all(outcome.is_complete for outcome in tunings)
 
 
 @gpu
-def test_measuring_changes_no_buffer_and_draws_no_random_number(races):
+def test_measuring_changes_no_buffer_and_draws_no_random_number(tunings):
     module, x = block(), randn(6, 4, 8, 8)
     twin, state, given = copy.deepcopy(module), torch.cuda.get_rng_state(), x.clone()
     with torch.no_grad():
         models.fuse(module)(x), twin(x)
-    assert len(races) == 1 and torch.cuda.get_rng_state().equal(state) and x.equal(given)
+    assert len(tunings) == 1 and torch.cuda.get_rng_state().equal(state) and x.equal(given)
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
 
 
 @gpu
-def test_capture_measures_nothing_but_follows_what_is_remembered(races):
+def test_capture_measures_nothing_but_follows_what_is_remembered(tunings):
     module, x = block(), randn(6, 4, 8, 8)
 
     def captured(fused):
@@ -142,20 +144,20 @@ def test_capture_measures_nothing_but_follows_what_is_remembered(races):
 
     call(models.fuse(module, tune=False))
     fused = models.fuse(module)
-    assert not captured(fused) and not races
+    assert not captured(fused) and not tunings
     call(fused)
-    assert len(races) == 1
+    assert len(tunings) == 1
     rewrite_configs(form="windows", fold=2, finish="whole")
     call(models.fuse(module))  # cuDNN must have met the conv before a capture.
-    assert captured(models.fuse(module)) and len(races) == 1
+    assert captured(models.fuse(module)) and len(tunings) == 1
 
 
 @gpu
 @pytest.mark.parametrize("failing", [1, 2])
 def test_a_way_that_runs_out_of_memory_is_left_out_and_nothing_is_remembered(
-    failing, races, monkeypatch
+    failing, tunings, monkeypatch
 ):
-    timed, time = [], race.Race._time
+    timed, time = [], autotune.ConvTuner._time
 
     def short_of_memory(self, steps):
         timed.append(steps)
@@ -163,9 +165,9 @@ def test_a_way_that_runs_out_of_memory_is_left_out_and_nothing_is_remembered(
             torch.empty(2**50, device="cuda")
         return time(self, steps)
 
-    monkeypatch.setattr(race.Race, "_time", short_of_memory)
+    monkeypatch.setattr(autotune.ConvTuner, "_time", short_of_memory)
     module, x = block(), randn(6, 4, 8, 8)
     with torch.no_grad():
         bridge.check_tensors(models.fuse(module)(x), copy.deepcopy(module).double()(x.double()))
-    assert len(races) == 1 and (races[0] is None) == (failing == 1)
+    assert len(tunings) == 1 and (tunings[0] is None) == (failing == 1)
     assert not winners.winners_path().exists()

@@ -14,9 +14,9 @@ from cases import CASES, EXPORTED, IMAGES, block, public_surface, tune_twice
 
 import bridge
 import models
-from bridge.workbench import winners
+from bridge import winners
+from bridge.fuser.convs import tuning
 from cupy_kernels.runtime.device import EMULATED
-from models.fusion.convs import tuning
 
 STORED = Path(__file__).with_name("0.1.0")
 

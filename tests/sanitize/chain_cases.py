@@ -8,10 +8,11 @@ from functools import partial
 import torch
 
 from bridge.launch import DTYPE_NAME
-from cupy_kernels.reductions.builder import Builder
-from cupy_kernels.reductions.ir import POINTWISE, Output, Window, dense_strides
+from bridge.ops.chain import Executor
+from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
+from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from models import functional
-from models.fusion.execute import Executor
 from tests.sanitize.tensors import BFLOAT, DOUBLE, FLOAT, HALF, both_ways, draw, label
 
 
@@ -74,8 +75,8 @@ def batch_norm(shape, source, result, dtype, device):
 def every_pointwise_op(device):
     b = Builder()
     y = b.input((301,), "float32")
-    for name, operands in POINTWISE.items():
-        y = b.pointwise(name, y, *(b.scalar(n) for n in range(1, len(operands))))
+    for name, row in POINTWISE.items():
+        y = b.pointwise(name, y, *(b.scalar(n) for n in range(1, row.arity)))
     both_ways(Executor(b.finish([Output(y, "float32")])), draw(301, device))
 
 

@@ -5,13 +5,13 @@ from unittest import mock
 
 import torch
 
+from bridge.fuser.convs.conv import Conv, Geometry
+from bridge.fuser.convs.posed import PosedConv
+from bridge.fuser.lower.lazy import dtype_name
+from bridge.ops.chain import Executor
 from cupy_kernels.convs.pose import Pose
-from cupy_kernels.reductions.builder import Builder
-from cupy_kernels.reductions.ir import Node, Output, Window
-from models.fusion.convs.conv import Conv, Geometry
-from models.fusion.convs.posed import PosedConv
-from models.fusion.execute import Executor
-from models.fusion.lazy import dtype_name
+from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.nodes import Node, Output, Window
 from tests.sanitize.tensors import BFLOAT, FLOAT, HALF, draw, label
 
 

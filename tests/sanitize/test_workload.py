@@ -7,10 +7,11 @@ from unittest import mock
 
 import pytest
 
-from cupy_kernels.reductions.ir import POINTWISE, REDUCERS
+from bridge.ops import reduction
+from cupy_kernels.reductions.ir.nodes import REDUCERS
+from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from cupy_kernels.runtime.signature import kernel_names
 from cupy_kernels.runtime.source import PACKAGE
-from models.fusion import functions
 from tests.dry_run import dry_run
 from tests.sanitize import chain_cases, conv_cases, flow_cases
 from tests.sanitize.verdict import FINISHED, TOOLS, found_planted, is_clean
@@ -18,10 +19,10 @@ from tests.sanitize.verdict import FINISHED, TOOLS, found_planted, is_clean
 
 def planned_kernels(cases):
     # The scheduler gives clusters to any card but the CPU.
-    with dry_run() as planned, mock.patch("cupy_kernels.reductions.schedule.CPU", None):
+    with dry_run() as planned, mock.patch("cupy_kernels.reductions.schedule.passes.CPU", None):
         for case in cases.values():
             case("cpu")
-    functions._executor.cache_clear()  # The emulator could not run these plans.
+    reduction._executor.cache_clear()  # The emulator could not run these plans.
     return {launch.kernel for launch in planned}
 
 
@@ -74,7 +75,7 @@ SKELETONS = [
     *("Index = long long", "Real = double", "__half", "__nv_bfloat16"),
     r"(?s)^// [^\n]*mish'.*write<[^\n]*, in\d+,",  # A gradient over its input.
     *(f"reducer::{reducer.struct}," for reducer in REDUCERS.values()),
-    *(f"map<op::{name.title().replace('_', '')}>" for name in POINTWISE),
+    *(f"map<op::{row.struct}>" for row in POINTWISE.values()),
 ]
 
 

@@ -9,16 +9,16 @@ from torch import nn
 
 import bridge
 import models
-from models.fusion.convs import tuning
-from models.fusion.convs.choices import Choice
-from models.fusion.convs.ways import Way
+from bridge.fuser.convs import tuning
+from bridge.fuser.convs.choices import Choice
+from bridge.fuser.convs.variants import Variant
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
 def module(monkeypatch):
-    monkeypatch.setattr(tuning, "choose", lambda *_: Choice(Way("windows", 2)))
+    monkeypatch.setattr(tuning, "choose", lambda *_: Choice(Variant("windows", 2)))
     layers = nn.ConvTranspose2d(16, 4, 3, 2, 1), nn.Tanh()
     return nn.Sequential(*layers).to("cuda", torch.bfloat16)
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import bridge
-from bridge.workbench import tuning, winners
+from bridge import winners
+from bridge.workbench import tuning
 
 SOURCE = """
 #ifndef ITEMS

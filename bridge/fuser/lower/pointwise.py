@@ -1,0 +1,290 @@
+"""Arithmetic and activations, and the constants that serve as their operands."""
+
+import dataclasses
+import functools
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.nodes import Node, broadcast_shapes, dense_strides
+from cupy_kernels.reductions.ir.pointwise import POINTWISE
+
+from ..errors import UnsupportedError
+from .layout import autocast_dtype, dense_like, eager_result, pointwise_strides
+from .lazy import FLOATS, VARYING, Lazy, Role, VaryingFloat, floating, fused, operand
+from .table import lowers
+
+Operand = Lazy | float
+
+# Autocast runs some ops in float32. These stand for the ops that are no function of one tensor.
+_PROTOTYPES: dict[str, Callable[[Tensor], Tensor]] = {
+    "pow": lambda x: x.pow(2),
+    "softplus": F.softplus,
+}
+
+
+def pointwise(name: str, *operands: Operand) -> Lazy:
+    """An op of the IR's `POINTWISE` table, with torch's broadcasting and type promotion."""
+    tensors = [x for x in operands if isinstance(x, Lazy)]
+    if not tensors or not all(isinstance(x, (Lazy, numbers.Real)) for x in operands):
+        raise UnsupportedError("an operand is neither a tensor nor a real number")
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    dtype = _promoted(tensors)
+    device = max(tensors, key=lambda x: (x.ndim > 0, x.device.type != "cpu")).device
+    variables = [x for x in tensors if x.number is None]
+    if not variables or broadcast_shapes(*(x.shape for x in variables)) != shape:
+        variables = tensors
+    inputs = [_readable(x, dtype, device) for x in variables]
+    if autocast_dtype(device) and (prototype := _prototype(name)):
+        lead = dataclasses.replace(inputs[0], dtype=dtype)
+        dtype = eager_result(prototype, lead).dtype
+
+    def build(builder: Builder, *nodes: Node) -> Node:
+        given = dict(zip(variables, nodes, strict=True))
+        values = [given.get(x, x.number) if isinstance(x, Lazy) else x for x in operands]
+        return builder.pointwise(
+            name,
+            *(x if isinstance(x, Node) else operand(builder, x) for x in values),  # type: ignore[arg-type]
+        )
+
+    strides = functools.partial(pointwise_strides, operands=tensors)
+    return fused(Role.POINTWISE, build, inputs, dtype, strides)
+
+
+def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:
+    is_unary = POINTWISE[name].arity == 1
+    return _PROTOTYPES.get(name) or (getattr(torch, name, None) if is_unary else None)
+
+
+def _promoted(tensors: list[Lazy]) -> torch.dtype:
+    """As in torch, a 0-d tensor has a say only if no floating tensor has dims."""
+    floats = [x for x in tensors if x.dtype in FLOATS]
+    if not floats or any(x.dtype.is_complex for x in tensors):
+        raise UnsupportedError(f"the kernels do not take {tensors[0].dtype}")
+    deciding = [x for x in floats if x.ndim] or floats
+    return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
+
+
+def _readable(x: Lazy, dtype: torch.dtype, device: torch.device) -> Lazy:
+    """x as kernels can read it: torch lets a mask, or a 0-d CPU tensor, join a CUDA operation."""
+    is_stray = x.device != device and x.device.type == "cpu" and not x.ndim
+    if x.dtype in FLOATS and not is_stray:
+        return x
+    if x.device != device and not is_stray:
+        raise UnsupportedError("its tensors are on several devices")
+    dtype = x.dtype if x.dtype in FLOATS else dtype
+
+    def convert(tensor: Tensor) -> Tensor:
+        if is_stray and type(tensor) is Tensor and not tensor.requires_grad:
+            return torch.full((), tensor.item(), dtype=dtype, device=device)  # Copies nothing.
+        return tensor.to(device, dtype)
+
+    reason = f"it brings a {x.dtype} operand on {x.device} to the kernels"
+    return Lazy(
+        x.shape, dtype, device, dense_like(x), Role.TORCH, (x,), call=convert, reason=reason
+    )
+
+
+def _register_row(name: str) -> None:
+    row, kind = POINTWISE[name], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(operand, kind) for operand in row.operands.split()]
+    signature = inspect.Signature([*parameters, inspect.Parameter("inplace", kind, default=False)])
+
+    def lower(*args: Operand, **kwargs: Operand) -> Lazy:
+        operands = signature.bind(*args, **kwargs).args[: row.arity]
+        return pointwise(name, *(map(floating, operands) if row.arity == 1 else operands))
+
+    lower.__signature__ = signature  # type: ignore[attr-defined]
+    lowers(*row.torch_names.split())(lower)
+
+
+for _name in POINTWISE:
+    _register_row(_name)
+
+
+def _scaled(x: Operand, alpha: float) -> Operand:
+    if alpha == 1:
+        return x
+    return pointwise("mul", x, alpha) if isinstance(x, Lazy) else VaryingFloat(x * alpha)
+
+
+@lowers("add", "radd")
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
+    return pointwise("add", input, _scaled(other, alpha))
+
+
+@lowers("sub", "subtract")
+def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
+    return pointwise("sub", input, _scaled(other, alpha))
+
+
+@lowers("rsub")
+def rsub(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
+    return sub(other, input, alpha=alpha)
+
+
+@lowers("div", "divide", "true_divide", "truediv")
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Lazy:
+    if rounding_mode is not None:
+        raise UnsupportedError("division with rounding has no kernel")
+    if not isinstance(input, Lazy):  # As torch does it, which matters under autocast.
+        return pointwise("mul", pointwise("reciprocal", other), input)
+    return pointwise("div", input, other)
+
+
+@lowers("rdiv", "rtruediv")
+def rdiv(input: Operand, other: Operand) -> Lazy:
+    return div(other, input)
+
+
+@lowers("pow")
+def power(input: Operand, exponent: Operand) -> Lazy:
+    result = pointwise("pow", input, exponent)
+    if not isinstance(input, Lazy):  # torch's power of a number is always contiguous.
+        result.strides = dense_strides(result.shape)
+    return result
+
+
+@lowers("rpow")
+def rpow(input: Operand, other: Operand) -> Lazy:
+    return power(other, input)
+
+
+@lowers("square")
+def square(input: Lazy) -> Lazy:
+    return pointwise("pow", input, 2)
+
+
+@lowers("addcmul")
+def addcmul(input: Lazy, tensor1: Lazy, tensor2: Lazy, *, value: float = 1) -> Lazy:
+    return add(input, pointwise("mul", tensor1, tensor2), alpha=value)
+
+
+@lowers("clamp", "clip")
+def clamp(input: Lazy, min: Operand | None = None, max: Operand | None = None) -> Lazy:
+    if min is None:
+        return pointwise("clamp_max", input, max)  # type: ignore[arg-type]
+    if max is None:
+        return pointwise("clamp_min", input, min)
+    return pointwise("clamp", input, min, max)
+
+
+def _activation(name: str, x: Lazy, *settings: Any) -> Lazy:
+    if any(isinstance(setting, Lazy) for setting in settings):
+        raise UnsupportedError(f"a setting of {name} is a tensor")
+    return pointwise(name, floating(x), *settings)
+
+
+@lowers("hardtanh")
+def hardtanh(input: Lazy, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Lazy:
+    if min_val > max_val:
+        raise ValueError("min_val cannot be greater than max_val")
+    return _activation("hardtanh", input, min_val, max_val)
+
+
+@lowers("relu6")
+def relu6(input: Lazy, inplace: bool = False) -> Lazy:
+    return hardtanh(input, 0, 6)
+
+
+@lowers("leaky_relu")
+def leaky_relu(input: Lazy, negative_slope: float = 0.01, inplace: bool = False) -> Lazy:
+    return _activation("leaky_relu", input, negative_slope)
+
+
+@lowers("elu")
+def elu(input: Lazy, alpha: float = 1.0, inplace: bool = False) -> Lazy:
+    if not isinstance(inplace, bool):
+        raise UnsupportedError("elu with a scale has no kernel")
+    return _activation("elu", input, alpha)
+
+
+@lowers("selu")
+def selu(input: Lazy, inplace: bool = False) -> Lazy:
+    return pointwise("mul", elu(input, 1.6732632423543772), 1.0507009873554805)
+
+
+@lowers("softplus")
+def softplus(input: Lazy, beta: float = 1.0, threshold: float = 20.0) -> Lazy:
+    return _activation("softplus", input, beta, threshold)
+
+
+@lowers("gelu")
+def gelu(input: Lazy, approximate: str = "none") -> Lazy:
+    return _activation({"none": "gelu", "tanh": "gelu_tanh"}[approximate], input)
+
+
+def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any) -> Lazy:
+    """A tensor full of `value`. It is made only if something other than a pointwise op reads it."""
+    if not isinstance(value, numbers.Real):
+        raise UnsupportedError("only a tensor of one repeated number can be a kernel's constant")
+    dtype = dtype or (like.dtype if like else torch.tensor(value, device="cpu").dtype)
+    device = torch.empty(0, device=like.device if like and device is None else device).device
+    rounded = torch.tensor(value, dtype=dtype, device="cpu").item()
+    is_alike = like is not None and shape is None
+    shape, strides = (like.shape, dense_like(like)) if like and is_alike else (shape, None)
+    shape = tuple(shape)
+    strides = strides or dense_strides(shape)
+    return Lazy(
+        shape,
+        dtype,
+        device,
+        strides,
+        Role.TORCH,
+        call=lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(rounded),
+        number=VaryingFloat(rounded) if isinstance(value, VARYING) else rounded,
+        reason="it makes a constant",
+    )
+
+
+def _literal(data: Any, like: Lazy | None, dtype: Any, device: Any) -> Lazy:
+    shape: tuple[int, ...] = ()
+    while isinstance(data, (list, tuple)) and len(data) == 1:
+        data, shape = data[0], (*shape, 1)
+    return _constant(data, like, shape, dtype, device)
+
+
+@lowers("tensor", "scalar_tensor")
+def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _literal(data, None, dtype, device)
+
+
+@lowers("new_tensor")
+def new_tensor(input: Lazy, data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _literal(data, input, dtype, device)
+
+
+@lowers("full")
+def full(size: Any, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _constant(fill_value, None, size, dtype, device)
+
+
+@lowers("new_full")
+def new_full(
+    input: Lazy, size: Any, fill_value: float, dtype: Any = None, device: Any = None
+) -> Lazy:
+    return _constant(fill_value, input, size, dtype, device)
+
+
+@lowers("full_like")
+def full_like(input: Lazy, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _constant(fill_value, input, None, dtype, device)
+
+
+def _register_fill(name: str, value: float) -> None:
+    def sizes(size: tuple[Any, ...]) -> Any:
+        return size[0] if len(size) == 1 and not isinstance(size[0], int) else size
+
+    lowers(name)(lambda *size, **options: full(sizes(size), value, **options))
+    lowers(f"new_{name}")(lambda x, *size, **options: new_full(x, sizes(size), value, **options))
+    lowers(f"{name}_like")(lambda input, **options: full_like(input, value, **options))
+
+
+_register_fill("zeros", 0.0)
+_register_fill("ones", 1.0)

@@ -1,0 +1,1 @@
+"""Decides which values are stored, in which layout, and by which chain."""

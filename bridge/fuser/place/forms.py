@@ -1,0 +1,85 @@
+"""Choose the dtype and the layout in which each step of torch reads and writes."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+import torch
+
+from cupy_kernels.reductions.ir.nodes import Shape
+
+from ..lower.layout import channels_last, dense_like
+from ..lower.lazy import Lazy, Role
+
+IN_TORCH = (Role.CONV, Role.MOVABLE, Role.TORCH)
+
+
+class Form(NamedTuple):
+    """How a value is, or should be, stored. Strides of None accept any layout."""
+
+    dtype: torch.dtype
+    strides: Shape | None
+
+
+def any_layout(value: Lazy) -> Form:
+    """The value in its own dtype, however it is laid out."""
+    return Form(value.dtype, None)
+
+
+class Forms:
+    """Convs take channels_last, and so do the cats, pads and resizes next to them.
+
+    Args:
+        values: all values of a segment, in program order.
+        exact: those that must end up as eager torch would give them.
+    """
+
+    def __init__(self, values: Sequence[Lazy], exact: Container[Lazy]) -> None:
+        self.users: dict[Lazy, list[Lazy]] = defaultdict(list)
+        after_conv: set[Lazy] = set()
+        for value in values:
+            for operand in value.operands:
+                self.users[operand].append(value)
+            follows = value.role is not Role.TORCH and after_conv.intersection(value.operands)
+            if value.role is Role.CONV or follows:
+                after_conv.add(value)
+
+        self._written: dict[Lazy, Form] = {}
+        self._moved: set[Lazy] = set()
+        before_conv: set[Lazy] = set()
+        for value in reversed(values):
+            if value.role is Role.CONV:
+                before_conv.add(value.operands[0])
+            elif value in before_conv and value.role is not Role.TORCH:
+                before_conv.update(value.operands)
+            if value.role not in IN_TORCH:
+                continue
+            stays = value in after_conv and value not in exact
+            if value.role is Role.CONV or (
+                value.role is Role.MOVABLE and (stays or value in before_conv)
+            ):
+                self._moved.add(value)
+            strides = channels_last(value.shape) if value in self._moved else value.strides
+            self._written[value] = Form(self._dtype(value, value in exact), strides)
+
+    def _dtype(self, value: Lazy, is_exact: bool) -> torch.dtype:
+        """Under autocast, a copy that only convs read can be made in their narrower dtype."""
+        wanted = {self.read(user, value).dtype for user in self.users[value]}
+        return wanted.pop() if value.copies and not is_exact and len(wanted) == 1 else value.dtype
+
+    def written(self, value: Lazy) -> Form:
+        """The form of a value that torch computes."""
+        return self._written[value]
+
+    def read(self, user: Lazy, operand: Lazy) -> Form:
+        """The form in which `user` reads `operand`."""
+        if user.role not in IN_TORCH or (
+            user.role is Role.CONV and operand is not user.operands[0]
+        ):
+            return any_layout(operand)
+        takes_own_dtype = user.copies or user.role is Role.CONV
+        dtype = self._written[user].dtype if takes_own_dtype else operand.dtype
+        if user in self._moved:
+            return Form(dtype, channels_last(operand.shape))
+        is_as_it_is = operand.role in (Role.GIVEN, Role.VIEW) and dtype == operand.dtype
+        return Form(dtype, operand.strides if is_as_it_is else dense_like(operand))

@@ -1,0 +1,219 @@
+"""Repeats an op's launches for tensors that are like the ones they were planned and checked with.
+
+At small sizes a call's time goes to reading tensor attributes and to allocating. Here one call of
+torch.compile's C++ guard compares the type, dtype, device, shape, strides and dispatch state of all
+inputs, and its allocator makes the outputs. Only addresses differ between replays: nothing that
+depends on a tensor's values is kept.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bridge import tensors as library
+from bridge.modes import Issued, observers
+from cupy_kernels.runtime.arguments import extents
+from cupy_kernels.runtime.build import Build
+from cupy_kernels.runtime.device import CPU
+from cupy_kernels.runtime.signature import POINTER, VIEW
+
+from .recording import Recording
+
+_guards: Any = torch._C._dynamo.guards
+
+# Plans may depend on whether an address suits a 128-bit access.
+_ALIGNMENT = 16
+_MOST_KEYS = 256
+_MOST_PER_KEY = 8
+
+Results = Sequence[Tensor | None]
+
+
+class Likeness:
+    """All that a plan may depend on: the tensors' kinds, their alignment, and how they overlap."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self.same_kinds = guard.check
+        spans = list(map(_span, tensors))
+        self.misalignments = [span.start % _ALIGNMENT for span in spans]
+        self.distances = [
+            (i, j, a.start - b.start)
+            for (i, a), (j, b) in itertools.combinations(enumerate(spans), 2)
+            if a.start in b or b.start in a
+        ]
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Return where the tensors start, if nothing else about them has changed."""
+        if len(tensors) != len(self.misalignments) or not self.same_kinds(*tensors):
+            return None
+        starts = [tensor.data_ptr() for tensor in tensors]
+        if [start % _ALIGNMENT for start in starts] != self.misalignments:
+            return None
+        for i, j, distance in self.distances:
+            if starts[i] - starts[j] != distance:
+                return None
+        return starts
+
+
+class _Step(NamedTuple):
+    issued: Issued
+    build: Build
+    # For each tensor argument: its place among the values, its source, and the bytes into that.
+    slots: list[tuple[int, int, int]]
+    extents: list[tuple[int, int, str]]
+
+
+class Replay:
+    """Checked launches, with each tensor replaced by a place in an input or an allocation."""
+
+    def __init__(
+        self, inputs: Sequence[Tensor], recording: Recording, results: Results, private: int = 0
+    ) -> None:
+        """Raise ``ValueError`` unless allocations and launches were all that happened."""
+        new = recording.allocations
+        spans = list(map(_span, (*inputs, *new)))
+        if recording.computed or not all(spans):
+            raise ValueError("torch did some of the work, or a tensor is empty")
+        if any(tensor.device != inputs[0].device for tensor in (*inputs, *new)):
+            raise ValueError("the tensors are on several devices")
+        self.device = inputs[0].get_device()
+        self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
+        self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
+        self.steps = [_step(issued, spans, len(inputs) - private) for issued in recording.launches]
+        self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
+
+    @property
+    def stale(self) -> bool:
+        """Whether the source of a kernel has been edited."""
+        for step in self.steps:  # noqa: SIM110  # `any` takes the host twice as long.
+            if step.issued.kernel._build is not step.build:
+                return True
+        return False
+
+    def __call__(self, starts: list[int]) -> Results | None:
+        """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
+        device = self.device
+        if 0 in starts or (device != CPU and device != torch._C._cuda_getDevice()):
+            return None
+        new = [self.allocate(*layout) for layout in self.layouts]
+        starts += [tensor.data_ptr() for tensor in new]
+        stream = 0 if device == CPU else torch._C._cuda_getCurrentRawStream(device)
+        for (_, grid, block, shared_mem, recorded, _), build, slots, reaches in self.steps:
+            values = list(recorded)
+            for position, source, offset in slots:
+                values[position] = starts[source] + offset
+            if device == CPU:
+                moved = zip(slots, reaches, strict=True)
+                buffers = [(values[slot[0]], *reach[1:]) for slot, reach in moved]
+                build.emulate(grid, block, values, shared_mem, buffers)
+            else:
+                build.launch(device, stream, grid, block, values, shared_mem)
+        return tuple(
+            [
+                None if index is None else new[index].as_strided(*view) if view else new[index]
+                for index, view in self.results
+            ]
+        )
+
+
+class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
+    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal.
+
+    Launches may write to the last ``private`` inputs, which autograd must never have seen.
+    """
+
+    def __init__(self, private: int = 0) -> None:
+        super().__init__()
+        self.private = private
+
+    def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
+        """Return the results of a replay, if one fits."""
+        if not _is_watched():
+            for likeness, replay in self.get(key, ()):
+                if replay and (starts := likeness.addresses(inputs)):
+                    if not replay.stale:
+                        return replay(starts)
+                    self[key] = []
+        return None
+
+    def run(
+        self, key: Hashable, inputs: Sequence[Tensor], function: Callable[..., Results], *args: Any
+    ) -> Any:
+        """Return ``function(*args)``, which depends on nothing but ``key`` and ``inputs``.
+
+        A key's second call is recorded, so that one-off sizes cost little.
+        """
+        if results := self.repeat(key, inputs):
+            return results
+        if _is_watched():
+            return function(*args)
+        known = self.get(key)
+        if known is None:
+            if len(self) >= _MOST_KEYS:
+                self.clear()
+            self[key] = []
+            return function(*args)
+        if (
+            len(known) >= _MOST_PER_KEY
+            or any([likeness.addresses(inputs) for likeness, _ in known])
+            or not all(type(tensor) in library.PLAIN for tensor in inputs)
+        ):
+            return function(*args)
+        with Recording() as recording:
+            results = function(*args)
+        try:
+            replay = Replay(inputs, recording, results, self.private)
+        except ValueError:
+            replay = None
+        known.append((Likeness(inputs), replay))
+        return results
+
+
+def _is_watched() -> bool:
+    """Observers must see each launch, and a dispatch mode each allocation."""
+    return bool(observers or torch._C._len_torch_dispatch_stack())
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    return range(tensor.data_ptr(), tensor.data_ptr() + library.span(tensor) * tensor.itemsize)
+
+
+def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
+    """Any span that holds the address will do, since overlapping inputs keep their distance."""
+    for index, span in enumerate(spans):
+        if address in span:
+            return index, address - span.start
+    raise ValueError("a tensor is neither an input nor newly allocated")
+
+
+def _step(issued: Issued, spans: Sequence[range], inputs: int) -> _Step:
+    build, slots, position = issued.kernel.build, [], 0
+    for parameter, arg in zip(build.signature.parameters, issued.args, strict=True):
+        if parameter.kind in (POINTER, VIEW) and arg is not None:
+            source, offset = _locate(issued.values[position], spans)
+            if source < inputs and not parameter.const:
+                raise ValueError("an input is written, which autograd must hear of")
+            slots.append((position, source, offset))
+        position += 1 + 2 * parameter.rank if parameter.kind == VIEW else 1
+    reaches = extents(build.signature, issued.args, library)
+    return _Step(issued._replace(args=()), build, slots, reaches)
+
+
+def _result(
+    result: Tensor | None, new: Sequence[Tensor], spans: Sequence[range]
+) -> tuple[int | None, tuple[Any, ...]]:
+    """Return which allocation holds ``result``, and the arguments that view it there, if any."""
+    if result is None:
+        return None, ()
+    if type(result) is not Tensor:
+        raise ValueError("a result is a tensor subclass")
+    index, _ = _locate(result.data_ptr(), spans)
+    if result.dtype != new[index].dtype:
+        raise ValueError("a result reinterprets its memory")
+    view = result.shape, result.stride(), result.storage_offset()
+    return index, () if view == (new[index].shape, new[index].stride(), 0) else view

@@ -1,0 +1,1 @@
+"""Writes the CUDA source and the launch plan of a scheduled chain."""

@@ -1,0 +1,370 @@
+"""Writes the CUDA source of one kernel, and packs the numbers that it takes at run time.
+
+The source is the tile's constants, a struct of sizes and strides, and one line for each value.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.dtypes import C_TYPE
+from ..ir.nodes import REDUCERS, Node, Window
+from ..schedule.axes import flattened, volume
+from ..schedule.geometry import Geometry
+from ..schedule.grouping import Operand
+from ..schedule.memory import Buffer, Target
+from ..schedule.trace import Value
+from ..schedule.work import tap_count
+
+BEFORE, WITHIN, AFTER = range(3)  # The sweep.
+
+_KERNEL = """\
+// {summary}
+namespace ck {{
+using Real = {real};
+using Index = {index};
+constexpr int INNER_RANK = {ranks[0]}, OUTER_RANK = {ranks[1]}, BLOCK_RANK = {ranks[2]};
+constexpr int THREADS_X = {tiling.threads_x}, THREADS_Y = {tiling.threads_y};
+constexpr int COLUMNS = {tiling.columns}, ROWS = {tiling.rows}, PACK = {tiling.pack};
+constexpr int OVERLAP = {tiling.overlap};
+constexpr bool REUSES_SHARED = {reuses_shared};
+}}
+#include "reductions/{reduce}.cuh"
+#include "reductions/transpose.cuh"
+#include "reductions/window.cuh"
+using namespace ck;
+
+struct alignas(8) Numbers {{
+{fields}
+}};
+
+extern "C" __global__ void {cluster}__launch_bounds__(THREADS, {occupancy}) {name}(
+{parameters}) {{
+  const Tile tile(n.space);
+{body}
+}}
+"""
+
+
+class Generated(NamedTuple):
+    """A kernel's source, the buffers that it takes, and its last argument."""
+
+    name: str
+    summary: str
+    text: str
+    buffers: list[Buffer]
+    numbers: np.void
+
+
+def generate(
+    geometry: Geometry, counters: list[Buffer], backwards: bool, homes: Mapping[Buffer, Buffer]
+) -> Generated:
+    """An output in `homes` lies in that input. The two share a pointer, as `__restrict__` needs."""
+    return _Writer(geometry, homes).finish(counters, backwards)
+
+
+class _Writer:
+    def __init__(self, geometry: Geometry, homes: Mapping[Buffer, Buffer]) -> None:
+        self.geometry = geometry
+        self.homes = homes
+        self.grouping = geometry.grouping
+        self.trace = geometry.grouping.trace
+        self.names: dict[Value, str] = {}
+        self.pointers: dict[Buffer, str] = {}
+        self.scalars: dict[Node, str] = {}
+        self.indices: dict[str, list[int]] = {}
+        self.stage_of: dict[Value, int] = {}
+        self.lines: tuple[list[str], ...] = ([], [], [])
+        self.in_window: dict[Value, list[str]] = {}
+        # Each axis inside a window, with the pool whose loop it belongs to.
+        self.pool_of = {
+            axis: value
+            for value in self.trace.values
+            if value.kind == "pool"
+            for axis in value.detail[1]
+        }
+
+    def finish(self, counters: list[Buffer], backwards: bool) -> Generated:
+        # Large loads come first, so that they are all in flight before the first barrier.
+        large = self.grouping.large(self.grouping.reads.values())
+        early = [v for v, o in self.grouping.reads.items() if o in large]
+        early.sort(key=lambda value: self.geometry.turn_run(self.grouping.reads[value]))
+        for value in dict.fromkeys([*early, *self.trace.values]):
+            self._define(value)
+        for target, result in zip(self.trace.targets, self.trace.results, strict=True):
+            self._write(target, result)
+        self.lines[AFTER].extend(f"count_launch({self._pointer(counter)});" for counter in counters)
+
+        written = {*counters, *(self.homes.get(t.buffer, t.buffer) for t in self.trace.targets)}
+        parameters = [
+            f"{'' if buffer in written else 'const '}{C_TYPE[buffer.dtype]}* __restrict__ {name}"
+            for buffer, name in self.pointers.items()
+        ]
+        fields = [f"double {name};" for name in self.scalars.values()] + ["Space space;"]
+        fields += [
+            f"{'Index' if len(numbers) == 1 else 'Strides'} {name};"
+            for name, numbers in self.indices.items()
+        ]
+        name, summary = self._describe()
+        cluster = self.geometry.cluster
+        text = _KERNEL.format(
+            name=name,
+            summary=summary,
+            real="float" if self.geometry.real_size == 4 else "double",
+            index="int" if self.geometry.index_size == 4 else "long long",
+            ranks=self.geometry.ranks,
+            tiling=self.geometry.tiling,
+            reuses_shared=str(self.geometry.reuses_shared).lower(),
+            reduce="cluster" if cluster > 1 else "reduce",
+            cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
+            occupancy=self.geometry.occupancy,
+            fields="\n".join(_indented(fields)),
+            parameters=",\n".join(_indented(_indented([*parameters, "const Numbers n"]))),
+            body="\n".join(_indented(self._body())),
+        )
+        return Generated(name, summary, text, list(self.pointers), self._numbers(backwards))
+
+    def _body(self) -> list[str]:
+        before, within, after = self.lines
+        if self.grouping.swept is None:
+            return before + after
+        loop = (
+            f"for (Sweep<{'XY'[self.grouping.swept]}> step(tile); step.more(); step.advance()) {{"
+        )
+        return [*before, loop, *_indented(within), "}", *after]
+
+    def _describe(self) -> tuple[str, str]:
+        """The kernel's name, after its skeleton, and the ops that it does."""
+        grouping, ops = self.grouping, []
+        for value in self.trace.values:
+            if value.kind in ("reduce", "merge"):
+                prefix = {"merge": "merge ", "reduce": "partial " * (value in grouping.partials)}
+                ops.append(prefix[value.kind] + value.node.detail.reducer)
+            elif value.kind == "pool":
+                ops.append(value.node.op.removesuffix("_winner"))
+            elif value.kind == "compute" and value.node.op in ("pointwise", "grad"):
+                detail = value.node.detail
+                ops.append(detail if value.node.op == "pointwise" else detail[0] + "'")
+        if any(map(self.geometry.turn_run, self.geometry.operands)):
+            ops.append("transpose")
+        kind = "map" if grouping.resident is None else "resident"
+        if grouping.swept is not None:
+            kind = "partial" if grouping.partials else "sweep"
+        return f"chain_{kind}", " > ".join(ops) or "copy"
+
+    def _stage(self, value: Value) -> int:
+        if self.grouping.swept is None:
+            return BEFORE
+        if value.axes.intersection(self.geometry.groups[self.grouping.swept]):
+            return WITHIN
+        if value in self.grouping.reductions and not self.geometry.is_resident(value):
+            return AFTER
+        return max((self.stage_of[arg] for arg in value.args), default=BEFORE)
+
+    def _define(self, value: Value) -> None:
+        self.stage_of[value] = stage = self._stage(value)
+        if value.node.op in ("constant", "scalar") and value.kind == "compute":
+            self.names[value] = f"number({self._number(value.node)})"
+            return
+        self.names[value] = name = f"v{len(self.stage_of) - 1}"
+        place = "step" if stage == WITHIN else "tile"
+        lines = self.lines[stage]
+        for axis in flattened(value.placement):
+            if axis in self.pool_of:
+                place, lines = "tap", self.in_window.setdefault(self.pool_of[axis], [])
+        if value.kind == "pool":
+            lines.extend(self._pool(value, place))
+        elif value.kind not in ("reduce", "merge"):
+            lines.append(f"const auto {name} = {self._expression(value, place)};")
+        else:
+            reduction = f"Reduction<{_reducer(value.node)}, {'XY'[self.geometry.along(value)]}>"
+            if self.geometry.is_resident(value):
+                state = f"{reduction}({place}, {self._arguments(value)})"
+                if self.geometry.cluster > 1:
+                    state = f"merge_cluster<{self.geometry.cluster}>({state})"
+                lines.append(f"const auto {name} = {state};")
+            else:
+                take = "take" if value.kind == "reduce" else "take_states"
+                self.lines[BEFORE].append(f"{reduction} {name};")
+                self.lines[WITHIN].append(f"{name}.{take}(step, {self._arguments(value)});")
+                self.lines[AFTER].append(f"{name}.merge_threads();")
+
+    def _arguments(self, value: Value) -> str:
+        return ", ".join(self.names[arg] for arg in value.args)
+
+    def _expression(self, value: Value, place: str) -> str:
+        node, arguments = value.node, self._arguments(value)
+        if value in self.grouping.reads:
+            return self._read(self.grouping.reads[value], place)
+        if value.kind == "result":
+            if node.op == "reduce":
+                return f"{arguments}.result<{_finisher(node)}>()"
+            return f"{arguments}.{'winner' if node.op == 'max_pool_winner' else 'value'}"
+        match node.op:
+            case "pointwise":
+                return f"map<op::{_camel(node.detail)}>({arguments})"
+            case "grad":
+                return f"map<op::Grad<op::{_camel(node.detail[0])}, {node.detail[1]}>>({arguments})"
+            case "cast":
+                return f"map<op::RoundTo<{C_TYPE[node.detail]}>>({arguments})"
+            case "reduce":
+                return f"map<Alone<{_reducer(node)}, {_finisher(node)}>>({arguments})"
+            case "expand":
+                return arguments
+        raise NotImplementedError(f"no CUDA source for {node}")
+
+    def _read(self, operand: Operand, place: str) -> str:
+        axes, strides = self._axes(operand), self._strides(operand)
+        if operand.buffer is None:
+            return f"position<{axes}>({place}, {strides})"
+        address = self._address(operand.buffer, operand.word)
+        if operand.start:
+            address += f" + {self._index(f'{address}_start', [operand.start])}"
+        arguments = f"{place}, {address}, {strides}"
+        if run := self.geometry.turn_run(operand):
+            return f"read_transposed<{axes}, {run}>({arguments})"
+        for (dim, period, shift, distance), index in operand.jumps.items():
+            field = self._index(f"{self._pointer(operand.buffer)}_jump{dim}", [distance])
+            jump = f"Jump<{self._axes(index)}, {period}, {shift}>"
+            arguments += f", {jump}{{{self._strides(index)}, {field}}}"
+        return f"read<{axes}, {self.geometry.access(operand)}>({arguments})"
+
+    def _write(self, target: Target, result: Value) -> None:
+        operand, stage = self.geometry.writes[target], self.stage_of[result]
+        sources = [self.names[result]]
+        if target.partial:
+            words = range(REDUCERS[target.node.detail.reducer].state_size)
+            sources = [f"{sources[0]}.result<Word<{word}>>()" for word in words]
+        axes, strides = self._axes(operand), self._strides(operand)
+        run = self.geometry.turn_run(operand)
+        call = (
+            f"write_transposed<{axes}, {run}>"
+            if run
+            else f"write<{axes}, {self.geometry.access(operand)}>"
+        )
+        for word, source in enumerate(sources):
+            place, address = (
+                "step" if stage == WITHIN else "tile",
+                self._address(target.buffer, word),
+            )
+            self.lines[stage].append(f"{call}({place}, {address}, {strides}, {source});")
+
+    def _pool(self, value: Value, place: str) -> list[str]:
+        node, name = value.node, self.names[value]
+        window: Window = node.detail
+        dims = len(window.kernel)
+        sizes = (node.args[0].shape[-dims:], node.shape[-dims:])
+        inputs, outputs = reversed(sizes) if node.op == "unpool" else sizes
+        slides = []
+        for dim, axis in reversed(list(enumerate(value.detail[0]))):
+            stride, padding = window.stride[dim], window.padding[dim]
+            ragged = padding > 0 or (outputs[dim] - 1) * stride + window.spans[dim] > inputs[dim]
+            constants = (window.kernel[dim], stride, padding, window.dilation[dim], ragged)
+            slides.append(
+                f"{{{self.geometry.number_of(axis)}, {', '.join(map(str, constants)).lower()}, "
+                f"{self._index(f'{name}_input{dim}', [inputs[dim]])}, "
+                f"{self._index(f'{name}_output{dim}', [outputs[dim]])}}},"
+            )
+        averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
+        varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.detail[0])}
+        pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
+        tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(value)
+        # Whole rows of the window at a time, as many as keep the registers few.
+        unroll = taps if taps <= 9 else window.kernel[-1] if window.kernel[-1] <= 9 else 4
+        return [
+            f"const Window<{dims}> {name}_window = {{{{",
+            *_indented(_indented(slides)),
+            f"}}, {averaging}}};",
+            f"{pool}<{self._set(varying)}> {name};",
+            f"#pragma unroll {unroll}",
+            f"for (int i = 0; i < {taps}; ++i) {{",
+            f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
+            *_indented(self.in_window.get(value, [])),
+            f"  {name}.take(tap, {self._arguments(value)});",
+            "}",
+            *([f"{name}.divide({place}, {name}_window);"] if node.op == "avg_pool" else []),
+        ]
+
+    def _number(self, node: Node) -> str:
+        if node.op == "scalar":
+            return "n." + self.scalars.setdefault(node, f"scalar{len(self.scalars)}")
+        if math.isfinite(node.detail):
+            return repr(node.detail)
+        if math.isnan(node.detail):
+            return "quiet_nan<Real>()"
+        return f"{'-' * (node.detail < 0)}infinity<Real>()"
+
+    def _pointer(self, buffer: Buffer) -> str:
+        buffer = self.homes.get(buffer, buffer)
+        return self.pointers.setdefault(buffer, f"{buffer.role}{len(self.pointers)}")
+
+    def _address(self, buffer: Buffer, word: int) -> str:
+        pointer = self._pointer(buffer)
+        if word == 0:
+            return pointer
+        assert buffer.strides is not None
+        return f"{pointer} + {word} * {self._index(f'{pointer}_word', [buffer.strides[1]])}"
+
+    def _index(self, name: str, numbers: list[int]) -> str:
+        self.indices[name] = numbers
+        return f"n.{name}"
+
+    def _strides(self, operand: Operand) -> str:
+        name = self._pointer(operand.buffer) if operand.buffer else "position"
+        strides = self.geometry.strides(operand)
+        while self.indices.get(name, strides) != strides:
+            name += "_again"
+        return self._index(name, strides)
+
+    def _axes(self, operand: Operand) -> str:
+        return self._set([i for i, stride in enumerate(self.geometry.strides(operand)) if stride])
+
+    def _set(self, axes: Iterable[int]) -> str:
+        """A set of axes, as tile.cuh writes it."""
+        rank, numbers = len(self.geometry.axes), set(axes)
+        names = [name for i, name in enumerate(("ALL_X", "ALL_Y")) if rank + i in numbers]
+        bits = sum(1 << number for number in numbers if number < rank)
+        return " | ".join([*names, *([f"0b{bits:0{rank}b}"] if bits or not names else [])])
+
+    def _numbers(self, backwards: bool) -> np.void:
+        """The bytes of `struct Numbers`."""
+        geometry = self.geometry
+        bits = 8 * geometry.index_size
+        sizes = [*(volume(run) for run in geometry.axes), *geometry.tiles]
+        integers = [number for size in sizes for number in _divisor(size, bits)]
+        integers += [*geometry.extents, geometry.sweep, int(backwards)]
+        integers += [number for numbers in self.indices.values() for number in numbers]
+        layout = f"={len(self.scalars)}d{len(integers)}{'I' if bits == 32 else 'Q'}"
+        unsigned = (number % 2**bits for number in integers)  # A jump may be negative.
+        packed = struct.pack(layout, *(node.detail for node in self.scalars), *unsigned)
+        words = math.ceil(len(packed) / 8)
+        record = np.frombuffer(packed.ljust(8 * words, b"\0"), [("words", np.uint64, (words,))])
+        result: np.void = record.copy()[0]
+        return result
+
+
+def _divisor(size: int, bits: int) -> tuple[int, int, int]:
+    """The fields of tile.cuh's Divisor."""
+    shift = (size - 1).bit_length()
+    return size, (2**bits * (2**shift - size)) // size + 1, shift
+
+
+def _camel(name: str) -> str:
+    return name.title().replace("_", "")
+
+
+def _reducer(node: Node) -> str:
+    return f"reducer::{REDUCERS[node.detail.reducer].struct}"
+
+
+def _finisher(node: Node) -> str:
+    return f"{_reducer(node)}::{_camel(node.detail.result)}"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]

@@ -1,0 +1,1 @@
+"""The chain IR, its builder, its gradient and its text form."""

@@ -1,0 +1,1 @@
+"""Cuts a chain into kernels, and lays each over threads and blocks."""

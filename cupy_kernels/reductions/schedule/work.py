@@ -1,0 +1,155 @@
+"""Measures how a kernel's operands lie along its groups of axes: packs, turns and sectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..ir.nodes import REDUCERS, Window
+from .axes import Axis, fixed_volume, typical_volume, volume
+from .grouping import Grouping, Operand, X, Y
+from .tiling import SECTOR, Work
+from .trace import Value
+
+
+def work_of(grouping: Grouping, cluster: int) -> Work:
+    """What the choice of a tile depends on, where `cluster` blocks share each line along x."""
+    inner, outer = grouping.groups
+    large = [o for o in grouping.large(grouping.operands) if o.buffer]
+    direct = [o for o in large if not is_turned(grouping, o) and o.strides.keys() & set(inner)]
+    itemsize = max(
+        (o.buffer.itemsize for o in direct if o.buffer), default=grouping.policy.real_size
+    )
+    pack = min((longest_pack(operand, inner) for operand in direct), default=1)
+    pack = min(pack, 16 // max(itemsize, 2))
+
+    reads_along = [
+        (bool(o.strides.keys() & set(inner)), bool(o.strides.keys() & set(outer)))
+        for o in grouping.reads.values()
+    ]
+    per_column = reads_along.count((True, False))
+    if per_column > 2 or grouping.swept == Y:
+        pack = min(pack, 4)  # Each column takes registers for its parameters and states.
+
+    # A thread keeps about 64 bytes of each large operand in flight, counting a window's taps.
+    elements = 16 if grouping.policy.real_size == 4 else 8
+    if itemsize == 2 and pack >= 4:
+        elements *= 2
+    if len(grouping.large(grouping.reads.values())) > 2:
+        elements //= 2
+    for value in grouping.trace.values:
+        if value.kind == "pool":
+            elements = min(elements, max(4, 128 // itemsize // tap_count(value)))
+
+    turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and is_turned(grouping, o)]
+    split = max((_split_sectors(grouping, o) for o in grouping.writes.values()), default=0.0)
+    return Work(
+        extents=(_typical_extent(grouping, X, cluster), _typical_extent(grouping, Y, 1)),
+        pack=pack,
+        itemsize=itemsize,
+        elements=elements,
+        resident=grouping.resident,
+        swept=grouping.swept,
+        sweeps_alone=grouping.swept is not None and not grouping.partials,
+        state_words=sum(map(state_size, grouping.reductions)),
+        per_column=per_column,
+        per_row=reads_along.count((False, True)),
+        turned_itemsize=min(turned, default=0),
+        split_sectors=split,
+        may_overlap=split > 0 and _may_overlap(grouping),
+        is_light=_is_light(grouping),
+    )
+
+
+def _is_light(grouping: Grouping) -> bool:
+    reads = grouping.reads.values()
+    is_gradient = any(v.node.op in ("grad", "unpool") for v in grouping.trace.values)
+    return grouping.policy.real_size == 4 and len(grouping.large(reads)) < 2 and not is_gradient
+
+
+def _split_sectors(grouping: Grouping, operand: Operand) -> float:
+    """The share of a turned operand's rows that do not start on a sector."""
+    if not is_turned(grouping, operand) or operand.buffer is None:
+        return 0.0
+    strides = [step for axis, step in operand.strides.items() if axis not in grouping.outer]
+    return 1 - math.gcd(SECTOR, math.gcd(*strides) * operand.buffer.itemsize) / SECTOR
+
+
+def _may_overlap(grouping: Grouping) -> bool:
+    """Nothing may be reduced along y, and each turned output must be whole and linear in y."""
+    outer = grouping.outer
+    return (
+        grouping.swept is None
+        and grouping.resident != Y
+        and not any(axis.pinned for axis in outer)
+        and all(
+            len(operand.strides) == len(grouping.order)
+            and all(operand.strides[a] == volume(outer[:i]) for i, a in enumerate(outer))
+            for operand in grouping.writes.values()
+            if is_turned(grouping, operand)
+        )
+    )
+
+
+def _typical_extent(grouping: Grouping, group: int, blocks: int) -> int | None:
+    axes = grouping.groups[group]
+    if grouping.trace.merges and group == grouping.swept:
+        return typical_volume(axes)
+    if any(axis.batched for axis in axes):
+        return None
+    return math.ceil(volume(axes) / blocks)
+
+
+def is_turned(grouping: Grouping, operand: Operand) -> bool:
+    """Whether an operand is contiguous along y, and so goes through shared memory."""
+    inner, outer = grouping.groups
+    return (
+        bool(inner and outer and operand.buffer and grouping.turn_order)
+        and operand.order[:1] == outer[:1]
+        and inner[0] in operand.strides
+        and operand.may_turn
+    )
+
+
+def tap_count(pool: Value) -> int:
+    """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
+    window: Window = pool.node.detail
+    if pool.node.op != "unpool":
+        return math.prod(window.kernel)
+    return math.prod(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
+
+
+def state_size(reduction: Value) -> int:
+    return REDUCERS[reduction.node.detail.reducer].state_size
+
+
+def leading(axes: Sequence[Axis], allowed: Sequence[Axis]) -> list[Axis]:
+    """The axes up to the first that is not allowed."""
+    count = next((i for i, axis in enumerate(axes) if axis not in allowed), len(axes))
+    return list(axes[:count])
+
+
+def longest_pack(operand: Operand, axes: Sequence[Axis]) -> int:
+    """The most elements along `axes` that always lie side by side and aligned."""
+    if operand.buffer is None:
+        return 1
+    broken = {*operand.steps, *(axis for index in operand.jumps.values() for axis in index.strides)}
+    contiguous = [
+        axis
+        for i, axis in enumerate(axes)
+        if operand.strides.get(axis) == volume(axes[:i]) and axis not in broken
+    ]
+    run = leading(axes, contiguous)
+    others = [stride for axis, stride in operand.strides.items() if axis not in run]
+    others += [operand.start, *(jump.distance for jump in operand.jumps)]
+    # A longer pack than 16 bytes moves in several accesses, and needs no more alignment.
+    alignment = operand.buffer.alignment
+    aligned = 8 if alignment == 16 else alignment // operand.buffer.itemsize
+    if operand.is_partial:
+        # The words of a state lie one node apart, and the node's size may vary with the batch.
+        assert operand.buffer.strides is not None
+        kept = [
+            axis for axis, stride in operand.strides.items() if stride < operand.buffer.strides[1]
+        ]
+        others.append(fixed_volume(kept))
+    return math.gcd(fixed_volume(run), aligned, *others)
