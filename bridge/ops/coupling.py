@@ -103,19 +103,19 @@ def coupling_formula(operands: Operands, options: Options) -> tuple[Tensor, ...]
 
 def _plan(operands: Operands, options: Options) -> Launches:
     x, parameters = operands.x, operands.parameters
-    return coupling.plan(
-        x.shape,
-        options.event_dims,
-        parameters.shape[-options.event_dims] // parameters_per_element(options.bins),
-        options.fed,
-        options.bins,
-        DTYPE_NAME[x.dtype],
-        DTYPE_NAME[parameters.dtype],
-        parameters.is_contiguous(),
-        options.inverse,
-        options.settings,
-        device_of(x),
+    layer = coupling.Coupling(
+        shape=x.shape,
+        event_dims=options.event_dims,
+        mapped=parameters.shape[-options.event_dims] // parameters_per_element(options.bins),
+        fed=options.fed,
+        bins=options.bins,
+        dtype=DTYPE_NAME[x.dtype],
+        parameter_dtype=DTYPE_NAME[parameters.dtype],
+        contiguous_parameters=parameters.is_contiguous(),
+        inverse=options.inverse,
+        settings=options.settings,
     )
+    return coupling.plan(layer, device_of(x))
 
 
 def _allocate(tensors: Sequence[Tensor], numbers: Sequence[Any], save: bool) -> tuple[Tensor, ...]:

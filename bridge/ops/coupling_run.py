@@ -108,9 +108,19 @@ def _schedule(
     schedule = Schedule([], [], {})
     name, first = DTYPE_NAME[dtype], 0
     for index, (sizes, kept, bins, settings) in enumerate(layers):
-        fed = layers[index + 1].sizes[0] if index + 1 < len(layers) else 0
-        problem = shape, 1, shape[1] - kept, fed, bins, name, name, True, inverse, settings
-        schedule.launches.append(coupling.plan(*problem, get_device(device)))
+        layer = coupling.Coupling(
+            shape=shape,
+            event_dims=1,
+            mapped=shape[1] - kept,
+            fed=layers[index + 1].sizes[0] if index + 1 < len(layers) else 0,
+            bins=bins,
+            dtype=name,
+            parameter_dtype=name,
+            contiguous_parameters=True,
+            inverse=inverse,
+            settings=settings,
+        )
+        schedule.launches.append(coupling.plan(layer, get_device(device)))
         schedule.linears.append(range(first, first + len(sizes) - 1))
         for depth, linear in enumerate(schedule.linears[-1]):
             schedule.stacks.setdefault((depth, sizes[depth], sizes[depth + 1]), []).append(linear)

@@ -83,10 +83,17 @@ def _plan_for(
     device: int,
 ) -> Launches:
     inverse, event_dims, _, *settings = options
-    bins = (shape[-1] + 1) // 3 if groups == 1 else shape[-1]
-    dtypes = DTYPE_NAME[dtype], DTYPE_NAME[parameter_dtype]
-    problem = shape[:-1], event_dims, bins, *dtypes, layout, inverse, Settings(*settings)
-    return spline.plan(*problem, get_device(device))
+    problem = spline.Spline(
+        shape=shape[:-1],
+        event_dims=event_dims,
+        bins=(shape[-1] + 1) // 3 if groups == 1 else shape[-1],
+        dtype=DTYPE_NAME[dtype],
+        parameter_dtype=DTYPE_NAME[parameter_dtype],
+        layout=layout,
+        inverse=inverse,
+        settings=Settings(*settings),
+    )
+    return spline.plan(problem, get_device(device))
 
 
 def _plan(tensors: Sequence[Tensor], options: tuple[Any, ...]) -> tuple[Launches, Sequence[Any]]:

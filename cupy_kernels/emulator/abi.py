@@ -29,7 +29,7 @@ class Launch(Structure):
     )
 
 
-class Trace(Structure):
+class Backtrace(Structure):
     _fields_ = (("thread", Index), ("depth", c_uint), ("frames", c_size_t * MAX_FRAMES))
 
 
@@ -40,6 +40,6 @@ class Fault(Structure):
         ("block", Index),
         ("has_address", c_int),
         ("address", c_size_t),
-        ("culprit", Trace),
-        ("other", Trace),
+        ("culprit", Backtrace),
+        ("other", Backtrace),
     )

@@ -16,7 +16,7 @@ class Span(NamedTuple):
     name: str
 
 
-class Layout(NamedTuple):
+class Tables(NamedTuple):
     """Starts count from the library's base, or for thread-locals from their block's."""
 
     sections: list[Span]
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     thread_locals: list[Span]
 
 
-def read_layout(image: bytes) -> Layout:
+def read_tables(image: bytes) -> Tables:
     """Return the sections and the defined symbols of a shared library."""
     (table,) = struct.unpack_from("=Q", image, 0x28)
     count, names_index = struct.unpack_from("=HH", image, 0x3C)
@@ -44,4 +44,4 @@ def read_layout(image: bytes) -> Layout:
         for label, info, _, _, start, length in _SYMBOL.iter_unpack(image[offset : offset + size]):
             if length and info & 15 in symbols:
                 symbols[info & 15].append(Span(start, length, text(link, label)))
-    return Layout(sections, symbols[_FUNCTION], symbols[_OBJECT], symbols[_THREAD_LOCAL])
+    return Tables(sections, symbols[_FUNCTION], symbols[_OBJECT], symbols[_THREAD_LOCAL])

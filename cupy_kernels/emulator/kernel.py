@@ -8,11 +8,11 @@ import signal
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 from ..runtime.geometry import MAX_BLOCK, MAX_GRID
+from ..runtime.source import Program
 from . import abi, toolchain
-from .elf import Span, read_layout
+from .elf import Span, read_tables
 from .errors import EmulatorError
 from .report import describe
 from .translate import include_folders, translate
@@ -24,17 +24,6 @@ os.register_at_fork(
     after_in_parent=_one_launch.release,
     after_in_child=_one_launch.release,
 )
-
-
-class Program(Protocol):
-    """A whole translation unit, the kernel to run in it, and NVRTC's options."""
-
-    @property
-    def text(self) -> str: ...
-    @property
-    def entry(self) -> str: ...
-    @property
-    def options(self) -> Sequence[str]: ...
 
 
 def build(program: Program) -> "EmulatedKernel":
@@ -61,22 +50,22 @@ class EmulatedKernel:
         self._start = ctypes.cast(self._library["__ck_entry"], ctypes.c_void_p).value or 0
         self._parameter_sizes = _address_from(self._library, "__ck_parameter_sizes")
 
-        layout = read_layout(path.read_bytes())
-        self._base = self._start - _named(layout.functions, "__ck_entry").start
-        code = _named(layout.sections, ".text")
+        tables = read_tables(path.read_bytes())
+        self._base = self._start - _named(tables.functions, "__ck_entry").start
+        code = _named(tables.sections, ".text")
         self._code = abi.Region(self._base + code.start, code.size)
         self._variables = [
             Span(self._base + start, size, f"variable '{name}'")
-            for start, size, name in layout.variables
+            for start, size, name in tables.variables
         ] + [
             Span(self._base + start, size, "the kernel's constants")
-            for start, size, name in layout.sections
+            for start, size, name in tables.sections
             if name in (".rodata", ".data.rel.ro")
         ]
-        anchor = _named(layout.thread_locals, "__ck_anchor")
+        anchor = _named(tables.thread_locals, "__ck_anchor")
         self._shared_from_anchor = [
             Span(start - anchor.start, size, f"__shared__ '{name}'")
-            for start, size, name in layout.thread_locals
+            for start, size, name in tables.thread_locals
             if name != anchor.name and not name.startswith(("_ZGV", "__tls_guard"))
         ]
 

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from .abi import Fault, Trace
+from .abi import Backtrace, Fault
 from .elf import Span
 
 _NULL_PAGES = 1 << 16
@@ -42,7 +42,7 @@ def _variable_name(symbol: str) -> str:
     return demangled.rpartition("::")[2] or symbol
 
 
-def _source_lines(trace: Trace, library: Path, base: int) -> list[str]:
+def _source_lines(trace: Backtrace, library: Path, base: int) -> list[str]:
     offsets = [hex(frame - base) for frame in trace.frames[: trace.depth] if frame >= base]
     found = _binutil("addr2line", "--inlines", "-e", str(library), *offsets).splitlines()
     places = [re.sub(r" \(discriminator \d+\)", "", place) for place in found]

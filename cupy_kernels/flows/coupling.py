@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,36 +24,40 @@ def parameters_per_element(bins: int) -> int:
     return 2 if bins == AFFINE else 3 * bins - 1
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(
-    shape: tuple[int, ...],
-    event_dims: int,
-    mapped: int,
-    fed: int,
-    bins: int,
-    dtype: str,
-    parameter_dtype: str,
-    contiguous_parameters: bool,
-    inverse: bool,
-    settings: Settings,
-    device: Device,
-) -> Launches:
-    """Plan a layer that maps ``mapped`` features, and hands ``fed`` to the next conditioner.
+class Coupling(NamedTuple):
+    """A layer that maps ``mapped`` features, and hands ``fed`` to the next conditioner.
 
     The last ``event_dims`` axes of ``shape`` are the features and then the pixels, if any.
     """
+
+    shape: tuple[int, ...]
+    event_dims: int
+    mapped: int
+    fed: int
+    bins: int
+    dtype: str
+    parameter_dtype: str
+    contiguous_parameters: bool
+    inverse: bool
+    settings: Settings
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(layer: Coupling, device: Device) -> Launches:
+    """Plan ``coupling_forward`` and ``coupling_backward``."""
     defines: dict[str, Define] = {
-        "PARAMETER_T": C_TYPE[parameter_dtype],
-        "RANK": len(shape),
-        "EVENT_RANK": event_dims,
-        "BINS": bins,
-        "CONVENTION": settings.convention,
-        "INVERSE": inverse,
+        "PARAMETER_T": C_TYPE[layer.parameter_dtype],
+        "RANK": len(layer.shape),
+        "EVENT_RANK": layer.event_dims,
+        "BINS": layer.bins,
+        "CONVENTION": layer.settings.convention,
+        "INVERSE": layer.inverse,
     }
-    features, *pixel_shape = shape[-event_dims:]
-    count, pixels = math.prod(shape[:-event_dims]), math.prod(pixel_shape)
-    parameters, struct = parameters_per_element(bins), settings.as_argument(dtype)
-    launches = plan_rows(SOURCE, defines, count, mapped * pixels, parameters, dtype, struct, device)
-    dense = contiguous_parameters and pixels == 1
-    sizes = np.array([(features, mapped, pixels, fed, dense)], _SHAPE)[0]
+    features, *pixel_shape = layer.shape[-layer.event_dims :]
+    count, pixels = math.prod(layer.shape[: -layer.event_dims]), math.prod(pixel_shape)
+    parameters, struct = parameters_per_element(layer.bins), layer.settings.as_argument(layer.dtype)
+    length = layer.mapped * pixels
+    launches = plan_rows(SOURCE, defines, count, length, parameters, layer.dtype, struct, device)
+    dense = layer.contiguous_parameters and pixels == 1
+    sizes = np.array([(features, layer.mapped, pixels, layer.fed, dense)], _SHAPE)[0]
     return launches._replace(structs=(sizes, *launches.structs))

@@ -66,33 +66,33 @@ class Pass(NamedTuple):
 @functools.cache
 def forward_pass(stack: Stack) -> Pass:
     """Plan ``planar_gram_forward`` where it is the faster, and else ``planar_forward``."""
-    layout = planar_gram.choose_layout(stack.dim, stack.layers, ITEMSIZE[stack.dtype], stack.device)
-    return _gram_pass(stack, layout) if layout else _tile_pass(stack)
+    tile = planar_gram.choose_tile(stack.dim, stack.layers, ITEMSIZE[stack.dtype], stack.device)
+    return _gram_pass(stack, tile) if tile else _tile_pass(stack)
 
 
-def _gram_pass(stack: Stack, layout: planar_gram.Layout) -> Pass:
+def _gram_pass(stack: Stack, tile: planar_gram.GramTile) -> Pass:
     def kernel(name: str, inverse: bool) -> Kernel:
         return _shared_kernel(
             GRAM_SOURCE,
             _instance(name, stack),
             DIM=stack.dim,
-            PACK=layout.pack,
-            LANES=layout.lanes,
-            BLOCK=layout.block,
-            BLOCKS=layout.resident,
+            PACK=tile.pack,
+            LANES=tile.lanes,
+            BLOCK=tile.block,
+            BLOCKS=tile.resident,
             INVERSE=inverse,
-            TABLE_IN_SHARED=layout.table_in_shared,
+            TABLE_IN_SHARED=tile.table_in_shared,
         )
 
-    prepare = Plan(kernel("planar_gram_prepare", False), layout.chunks, planar_gram.CHUNK * WARP)
+    prepare = Plan(kernel("planar_gram_prepare", False), tile.chunks, planar_gram.CHUNK * WARP)
     return Pass(
         kernel("planar_gram_forward", stack.inverse),
-        layout.block,
-        layout.shared_mem,
-        layout.teams * planar_gram.HEIGHT,
-        stack.device.multiprocessors * layout.resident * _GRAM_WAVES,
-        None if layout.table_in_shared else prepare,
-        layout.chunks * layout.chunk_size,
+        tile.block,
+        tile.shared_mem,
+        tile.teams * planar_gram.HEIGHT,
+        stack.device.multiprocessors * tile.resident * _GRAM_WAVES,
+        None if tile.table_in_shared else prepare,
+        tile.chunks * tile.chunk_size,
     )
 
 

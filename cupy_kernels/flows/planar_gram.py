@@ -1,4 +1,4 @@
-"""Decides which planar stacks run ``planar_gram.cu``, and in what layout."""
+"""Decides which planar stacks run ``planar_gram.cu``, and with what tile."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ _TEAMS_OF_ONE_WARP = 8
 _SHARED_TABLE_BYTES = 72 * 1024
 
 
-class Layout(NamedTuple):
+class GramTile(NamedTuple):
     """How the threads of a block hold their rows, and where the block finds the layers."""
 
     dim: int
@@ -70,8 +70,8 @@ class Layout(NamedTuple):
         return 4 * self.chunk_size * (self.chunks if self.table_in_shared else 2)
 
 
-def choose_layout(dim: int, layers: int, itemsize: int, device: Device) -> Layout | None:
-    """Return the layout for a stack, or None if ``planar.cu`` has to run it or is as fast."""
+def choose_tile(dim: int, layers: int, itemsize: int, device: Device) -> GramTile | None:
+    """Return the tile for a stack, or None if ``planar.cu`` has to run it or is as fast."""
     if device.arch < 80 or itemsize > 4 or dim not in _DIMS or layers <= _shallow(dim, itemsize):
         return None
     warps = 1 if dim <= _MOST_COLUMNS_PER_WARP else -(-dim // _COLUMNS_PER_WARP)
@@ -80,10 +80,10 @@ def choose_layout(dim: int, layers: int, itemsize: int, device: Device) -> Layou
         # The products are short here, and fewer warps leave fewer shares to add up between them.
         warps = -(-warps // 2)
     packs = [pack for pack in (8, 4, 2) if pack * itemsize <= 16]
-    layouts = (Layout(dim, layers, pack, warps, resident) for pack in packs)
-    layout = min(layouts, key=lambda layout: layout.padded)
-    sheets = layout.teams * (1 + warps) * _SHEET_BYTES
-    return layout if layout.shared_mem + sheets <= device.shared_per_block else None
+    tiles = (GramTile(dim, layers, pack, warps, resident) for pack in packs)
+    tile = min(tiles, key=lambda tile: tile.padded)
+    sheets = tile.teams * (1 + warps) * _SHEET_BYTES
+    return tile if tile.shared_mem + sheets <= device.shared_per_block else None
 
 
 def _shallow(dim: int, itemsize: int) -> int:

@@ -55,28 +55,31 @@ class Settings(NamedTuple):
         return np.array([tuple(getattr(self, name) for name in _FIELDS)], fields)[0]
 
 
+class Spline(NamedTuple):
+    """A spline of values of ``shape``, whose log-det is summed over ``event_dims`` axes."""
+
+    shape: tuple[int, ...]
+    event_dims: int
+    bins: int
+    dtype: str
+    parameter_dtype: str
+    layout: str
+    inverse: bool
+    settings: Settings
+
+
 @functools.lru_cache(maxsize=1024)
-def plan(
-    shape: tuple[int, ...],
-    event_dims: int,
-    bins: int,
-    dtype: str,
-    parameter_dtype: str,
-    layout: str,
-    inverse: bool,
-    settings: Settings,
-    device: Device,
-) -> Launches:
-    """Plan a spline of values of ``shape``, whose log-det is summed over ``event_dims`` axes."""
+def plan(spline: Spline, device: Device) -> Launches:
+    """Plan ``spline_forward`` and ``spline_backward``."""
     defines: dict[str, Define] = {
-        "PARAMETER_T": C_TYPE[parameter_dtype],
-        "RANK": len(shape),
-        "BINS": bins,
-        "CONVENTION": settings.convention,
-        "INVERSE": inverse,
-        "LAYOUT": layout,
+        "PARAMETER_T": C_TYPE[spline.parameter_dtype],
+        "RANK": len(spline.shape),
+        "BINS": spline.bins,
+        "CONVENTION": spline.settings.convention,
+        "INVERSE": spline.inverse,
+        "LAYOUT": spline.layout,
     }
-    batch = len(shape) - event_dims
-    count, length = math.prod(shape[:batch]), math.prod(shape[batch:])
-    struct = settings.as_argument(dtype)
-    return plan_rows(SOURCE, defines, count, length, 3 * bins - 1, dtype, struct, device)
+    batch = len(spline.shape) - spline.event_dims
+    count, length = math.prod(spline.shape[:batch]), math.prod(spline.shape[batch:])
+    parameters, struct = 3 * spline.bins - 1, spline.settings.as_argument(spline.dtype)
+    return plan_rows(SOURCE, defines, count, length, parameters, spline.dtype, struct, device)

@@ -23,6 +23,7 @@ constexpr int FLAT_X = RANK, FLAT_Y = RANK + 1;
 
 // A set of axes has bit i set for axis i.
 using Axes = u64;
+constexpr Axes NO_AXES = 0;
 constexpr Axes ALL_X = Axes(1) << FLAT_X, ALL_Y = Axes(1) << FLAT_Y;
 constexpr Axes INNER_AXES = ((Axes(1) << INNER_RANK) - 1) | ALL_X;
 constexpr Axes OUTER_AXES = (((Axes(1) << OUTER_RANK) - 1) << INNER_RANK) | ALL_Y;

@@ -302,9 +302,8 @@ def test_bad_arguments_are_named(call, message):
 @pytest.mark.parametrize(("shape", "bins"), [((9, 6), 8), ((9, 6, 4, 4), coupling.AFFINE)])
 def test_kernels_compile_without_spills(shape, bins):
     types, settings = ("float32", "float16"), Settings.clipped(5.0)
-    launches = coupling.plan(
-        shape, len(shape) - 1, 3, 3, bins, *types, True, False, settings, EMULATED
-    )
+    layer = coupling.Coupling(shape, len(shape) - 1, 3, 3, bins, *types, True, False, settings)
+    launches = coupling.plan(layer, EMULATED)
     for plan in (launches.forward, launches.backward):
         for report in assert_compiles(plan.kernel):
             assert " 0 bytes spill stores" in report.log

@@ -80,8 +80,8 @@ def test_an_older_card_runs_the_same_stack_without_tensor_cores(device):
 
 
 def test_a_layout_fits_the_cards_shared_memory():
-    assert planar_gram.choose_layout(1024, 32, 4, EMULATED)
-    assert not planar_gram.choose_layout(1024, 32, 4, EMULATED._replace(shared_per_block=99 * 1024))
+    assert planar_gram.choose_tile(1024, 32, 4, EMULATED)
+    assert not planar_gram.choose_tile(1024, 32, 4, EMULATED._replace(shared_per_block=99 * 1024))
 
 
 @pytest.mark.gpu

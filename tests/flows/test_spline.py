@@ -280,7 +280,8 @@ def test_bad_numbers_of_parameters(size, message):
     ],
 )
 def test_kernels_compile_without_spills(dtype, layout, inverse, settings):
-    launches = spline.plan((9, 5), 1, 8, dtype, dtype, layout, inverse, settings, EMULATED)
+    problem = spline.Spline((9, 5), 1, 8, dtype, dtype, layout, inverse, settings)
+    launches = spline.plan(problem, EMULATED)
     for plan in (launches.forward, launches.backward):
         for report in assert_compiles(plan.kernel):
             assert " 0 bytes spill stores" in report.log

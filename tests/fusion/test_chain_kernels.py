@@ -1,6 +1,7 @@
 """Each way in which a chain is tiled, forward and backward, against float64 torch."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -17,6 +18,7 @@ from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.nvrtc import compile_cubin
+from tests.dry_run import dry_run
 
 gpu = pytest.mark.gpu
 
@@ -39,10 +41,10 @@ def executor(build, tensors, layout="nchw"):
 
 
 def check(build, reference, *tensors, layout="nchw", grad=True):
-    """Checks the chain, and returns the names of its forward kernels."""
+    """Checks the chain, and returns the skeletons of its forward kernels."""
     run = executor(build, tensors, layout)
     bridge.check(lambda *t: run(*t)[0], reference, *tensors, grad=grad)
-    return [kernel.name.removeprefix("chain_") for _, kernel in run.kernels(*tensors)]
+    return [kernel.name.split("_")[1] for _, kernel in run.kernels(*tensors)]
 
 
 def window(kernel, stride, padding, dilation=1, rank=2, **options):
@@ -243,6 +245,39 @@ def test_batch_norm_takes_three_kernels_each_way_with_its_statistics(device, lay
         ours(x.requires_grad_()).backward(torch.randn_like(x))
     assert len(launches) == 6
     assert ours.num_batches_tracked == 1
+
+
+def test_the_source_names_its_values_and_the_kernels_say_what_they_do():
+    x = random((3, 12, 17, 19), "cpu", "nhwc").requires_grad_()
+    module = BatchNormRelu(12)
+    module.run = pickle.loads(pickle.dumps(batch_norm_executor(x.shape)))
+    with dry_run() as planned:
+        module(x).backward(torch.randn_like(x))
+    texts = {launch.kernel.name: launch.kernel.source.text for launch in planned}
+    assert list(texts) == [
+        "chain_partial_moments",
+        "chain_sweep_moments",
+        "chain_map_norm_bias_relu_transpose",
+        "chain_partial_grad_relu_sum",
+        "chain_sweep_sum",
+        "chain_map_grad_norm_grad_relu",
+    ]
+    _, merge, forward, _, sums, backward = texts.values()
+    assert "in_running_mean," in merge and "in_running_variance," in merge
+    assert "centered = map<op::Sub>(x, mean);" in forward
+    assert "biased = map<op::Add>(scaled, bias);" in forward
+    assert "out_grad_weight," in sums and "out_grad_bias," in sums
+    assert "grad_normalized = " in backward and "out_grad_x," in backward
+
+
+def test_a_kernels_name_stays_short():
+    def build(b, x):
+        unary = [name for name, row in POINTWISE.items() if row.arity == 1]
+        return functools.reduce(lambda y, name: b.pointwise(name, y), unary, x)
+
+    x = random((5,), "meta")
+    ((_, kernel),) = executor(build, [x]).kernels(x)
+    assert kernel.name.startswith("chain_map_abs_exp_log") and len(kernel.name) <= 64
 
 
 def test_batch_norm_refuses_one_value_per_channel():

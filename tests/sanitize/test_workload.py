@@ -62,7 +62,7 @@ def test_every_compile_time_switch_takes_several_values(written):
 
 
 SKELETONS = [
-    *(f" chain_{kind}\\(" for kind in ("map", "resident", "sweep", "partial")),
+    *(f" chain_{kind}_" for kind in ("map", "resident", "sweep", "partial")),
     *(f"Sweep<{along}>" for along in "XY"),
     *(rf"= Reduction<\S+ {along}>" for along in "XY"),
     *(f"read<.*{access}>" for access in ("PACKED", "REPEATED", "SCATTERED")),
@@ -73,7 +73,7 @@ SKELETONS = [
     *("MaxPool<", "AvgPool<", "Unpool<", r"\.winner", "position<", "Jump<"),
     *("take_states", "count_launch", "OVERLAP = 8", "OVERLAP = 16", "REUSES_SHARED = true"),
     *("Index = long long", "Real = double", "__half", "__nv_bfloat16"),
-    r"(?s)^// [^\n]*mish'.*write<[^\n]*, in\d+,",  # A gradient over its input.
+    r"(?s)^// [^\n]*mish'.*write<[^\n]*, in_x,",  # A gradient over its input.
     *(f"reducer::{reducer.struct}," for reducer in REDUCERS.values()),
     *(f"map<op::{row.struct}>" for row in POINTWISE.values()),
 ]

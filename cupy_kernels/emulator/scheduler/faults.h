@@ -19,7 +19,7 @@ static sigjmp_buf launch_end;
 }
 
 // Follows the frame pointers, which kernels and scheduler are both compiled to keep.
-static void record(Trace* trace, const Thread* thread, void* frame) {
+static void record(Backtrace* trace, const Thread* thread, void* frame) {
   const Region stack{uintptr_t(thread->stack), STACK_BYTES};
   trace->thread = thread->index;
   while (trace->depth < MAX_FRAMES && stack.holds(uintptr_t(frame), 2 * sizeof(void*))) {

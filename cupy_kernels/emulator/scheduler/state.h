@@ -40,7 +40,7 @@ struct Launch {
   Region code;
 };
 
-struct Trace {
+struct Backtrace {
   uint3 thread;
   unsigned depth;
   uintptr_t frames[MAX_FRAMES];  // an address within each call, innermost first
@@ -52,7 +52,7 @@ struct Fault {
   uint3 block;
   int has_address;
   uintptr_t address;
-  Trace culprit, other;
+  Backtrace culprit, other;
 };
 
 enum Outcome { finished, faulted, interrupted };

@@ -12,6 +12,7 @@ import numpy as np
 from ...runtime.device import Device
 from ...runtime.kernel import Kernel, Plan
 from ...runtime.source import Source
+from ..ir.names import name_values
 from ..ir.nodes import Chain, Node, Shape, dense_strides
 from ..schedule.geometry import Geometry
 from ..schedule.memory import Buffer, Stored, Target
@@ -87,12 +88,13 @@ def plan_chain(
     for buffer in (*inputs.values(), *(target.buffer for target in outputs)):
         slots[buffer] = len(slots)
     homes = _homes(schedule.kernels, outputs, [inputs[chain.inputs[index]] for index in spare])
+    names = name_values(chain, keep)
     steps, backwards = [], True
     for geometry in schedule.kernels:
         is_last = geometry is schedule.kernels[-1]
         counters = [inputs[node] for node in chain.counters if is_last]
         shared = {new: old for new, old in homes.items() if old in geometry.grouping.trace.reads}
-        code = generate(geometry, counters, backwards, shared)
+        code = generate(geometry, names, counters, backwards, shared)
         # Each large pass starts where the one before it ended, which is still in the L2 cache.
         if not geometry.grouping.trace.merges:
             backwards = not backwards

@@ -7,21 +7,24 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ...runtime.dtypes import C_TYPE
-from ..ir.nodes import REDUCERS, Node, Window
+from ..ir.nodes import REDUCERS, Node
+from ..ir.pointwise import struct_of
 from ..schedule.axes import flattened, volume
 from ..schedule.geometry import Geometry
 from ..schedule.grouping import Operand
 from ..schedule.memory import Buffer, Target
 from ..schedule.trace import Value
 from ..schedule.work import tap_count
+from .naming import Identifiers, axis_names, axis_set, kernel_name, summary
 
 BEFORE, WITHIN, AFTER = range(3)  # The sweep.
+_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, ragged, input size, output size"
 
 _KERNEL = """\
 // {summary}
@@ -38,6 +41,10 @@ constexpr bool REUSES_SHARED = {reuses_shared};
 #include "reductions/transpose.cuh"
 #include "reductions/window.cuh"
 using namespace ck;
+
+// Each read and write lists the axes along which its tensor varies. The inner axes make up the
+// tile's x and the outer ones its y, fastest first; ALL_X is all the inner ones, at one stride.
+enum : Axes {{ {axes} }};
 
 struct alignas(8) Numbers {{
 {fields}
@@ -62,19 +69,32 @@ class Generated(NamedTuple):
 
 
 def generate(
-    geometry: Geometry, counters: list[Buffer], backwards: bool, homes: Mapping[Buffer, Buffer]
+    geometry: Geometry,
+    roles: Mapping[Node, str],
+    counters: list[Buffer],
+    backwards: bool,
+    homes: Mapping[Buffer, Buffer],
 ) -> Generated:
     """An output in `homes` lies in that input. The two share a pointer, as `__restrict__` needs."""
-    return _Writer(geometry, homes).finish(counters, backwards)
+    return _Writer(geometry, roles, homes).finish(counters, backwards)
 
 
 class _Writer:
-    def __init__(self, geometry: Geometry, homes: Mapping[Buffer, Buffer]) -> None:
+    def __init__(
+        self, geometry: Geometry, roles: Mapping[Node, str], homes: Mapping[Buffer, Buffer]
+    ) -> None:
         self.geometry = geometry
+        self.roles = roles
         self.homes = homes
         self.grouping = geometry.grouping
         self.trace = geometry.grouping.trace
+        self.identifiers = Identifiers()
         self.names: dict[Value, str] = {}
+        # What each buffer holds. A write goes by the name that its buffer was read under, if any.
+        self.contents = {t.buffer: self._role(t.node, t.partial) for t in self.trace.targets}
+        for value in reversed(self.trace.values):
+            if value.kind == "read":
+                self.contents[value.read.buffer] = self._role(value.node, _is_state(value))
         self.pointers: dict[Buffer, str] = {}
         self.scalars: dict[Node, str] = {}
         self.indices: dict[str, list[int]] = {}
@@ -86,10 +106,11 @@ class _Writer:
             axis: value
             for value in self.trace.values
             if value.kind == "pool"
-            for axis in value.detail[1]
+            for axis in value.pool.inside
         }
 
     def finish(self, counters: list[Buffer], backwards: bool) -> Generated:
+        self.contents |= dict.fromkeys(counters, "counter")
         # Large loads come first, so that they are all in flight before the first barrier.
         large = self.grouping.large(self.grouping.reads.values())
         early = [v for v, o in self.grouping.reads.items() if o in large]
@@ -110,11 +131,13 @@ class _Writer:
             f"{'Index' if len(numbers) == 1 else 'Strides'} {name};"
             for name, numbers in self.indices.items()
         ]
-        name, summary = self._describe()
+        name, ops = kernel_name(self.geometry, self.roles), summary(self.geometry)
+        axes = axis_names(self.geometry)[:-2]
         cluster = self.geometry.cluster
         text = _KERNEL.format(
             name=name,
-            summary=summary,
+            summary=ops,
+            axes=", ".join(f"{axis} = {1 << bit}" for bit, axis in enumerate(axes)),
             real="float" if self.geometry.real_size == 4 else "double",
             index="int" if self.geometry.index_size == 4 else "long long",
             ranks=self.geometry.ranks,
@@ -127,7 +150,7 @@ class _Writer:
             parameters=",\n".join(_indented(_indented([*parameters, "const Numbers n"]))),
             body="\n".join(_indented(self._body())),
         )
-        return Generated(name, summary, text, list(self.pointers), self._numbers(backwards))
+        return Generated(name, ops, text, list(self.pointers), self._numbers(backwards))
 
     def _body(self) -> list[str]:
         before, within, after = self.lines
@@ -137,25 +160,6 @@ class _Writer:
             f"for (Sweep<{'XY'[self.grouping.swept]}> step(tile); step.more(); step.advance()) {{"
         )
         return [*before, loop, *_indented(within), "}", *after]
-
-    def _describe(self) -> tuple[str, str]:
-        """The kernel's name, after its skeleton, and the ops that it does."""
-        grouping, ops = self.grouping, []
-        for value in self.trace.values:
-            if value.kind in ("reduce", "merge"):
-                prefix = {"merge": "merge ", "reduce": "partial " * (value in grouping.partials)}
-                ops.append(prefix[value.kind] + value.node.detail.reducer)
-            elif value.kind == "pool":
-                ops.append(value.node.op.removesuffix("_winner"))
-            elif value.kind == "compute" and value.node.op in ("pointwise", "grad"):
-                detail = value.node.detail
-                ops.append(detail if value.node.op == "pointwise" else detail[0] + "'")
-        if any(map(self.geometry.turn_run, self.geometry.operands)):
-            ops.append("transpose")
-        kind = "map" if grouping.resident is None else "resident"
-        if grouping.swept is not None:
-            kind = "partial" if grouping.partials else "sweep"
-        return f"chain_{kind}", " > ".join(ops) or "copy"
 
     def _stage(self, value: Value) -> int:
         if self.grouping.swept is None:
@@ -171,7 +175,7 @@ class _Writer:
         if value.node.op in ("constant", "scalar") and value.kind == "compute":
             self.names[value] = f"number({self._number(value.node)})"
             return
-        self.names[value] = name = f"v{len(self.stage_of) - 1}"
+        self.names[value] = name = self.identifiers.new(self._wanted_name(value))
         place = "step" if stage == WITHIN else "tile"
         lines = self.lines[stage]
         for axis in flattened(value.placement):
@@ -194,6 +198,19 @@ class _Writer:
                 self.lines[WITHIN].append(f"{name}.{take}(step, {self._arguments(value)});")
                 self.lines[AFTER].append(f"{name}.merge_threads();")
 
+    def _wanted_name(self, value: Value) -> str:
+        if value.kind == "pool":
+            return f"{value.node.op.removesuffix('_winner')}_state"
+        if value.kind in ("reduce", "merge"):
+            return f"{self._role(value.node, is_state=True)}_state"
+        if _is_state(value):
+            return f"{self._role(value.node, is_state=True)}_word"
+        return self.roles[value.node]
+
+    def _role(self, node: Node, is_state: bool) -> str:
+        """A state serves all the results of its reducer."""
+        return node.reduction.reducer if is_state else self.roles[node]
+
     def _arguments(self, value: Value) -> str:
         return ", ".join(self.names[arg] for arg in value.args)
 
@@ -207,11 +224,12 @@ class _Writer:
             return f"{arguments}.{'winner' if node.op == 'max_pool_winner' else 'value'}"
         match node.op:
             case "pointwise":
-                return f"map<op::{_camel(node.detail)}>({arguments})"
+                return f"map<op::{struct_of(node.function)}>({arguments})"
             case "grad":
-                return f"map<op::Grad<op::{_camel(node.detail[0])}, {node.detail[1]}>>({arguments})"
+                function, operand = node.derivative
+                return f"map<op::Grad<op::{struct_of(function)}, {operand}>>({arguments})"
             case "cast":
-                return f"map<op::RoundTo<{C_TYPE[node.detail]}>>({arguments})"
+                return f"map<op::RoundTo<{C_TYPE[node.dtype]}>>({arguments})"
             case "reduce":
                 return f"map<Alone<{_reducer(node)}, {_finisher(node)}>>({arguments})"
             case "expand":
@@ -238,7 +256,7 @@ class _Writer:
         operand, stage = self.geometry.writes[target], self.stage_of[result]
         sources = [self.names[result]]
         if target.partial:
-            words = range(REDUCERS[target.node.detail.reducer].state_size)
+            words = range(REDUCERS[target.node.reduction.reducer].state_size)
             sources = [f"{sources[0]}.result<Word<{word}>>()" for word in words]
         axes, strides = self._axes(operand), self._strides(operand)
         run = self.geometry.turn_run(operand)
@@ -256,12 +274,12 @@ class _Writer:
 
     def _pool(self, value: Value, place: str) -> list[str]:
         node, name = value.node, self.names[value]
-        window: Window = node.detail
+        window = node.window
         dims = len(window.kernel)
         sizes = (node.args[0].shape[-dims:], node.shape[-dims:])
         inputs, outputs = reversed(sizes) if node.op == "unpool" else sizes
         slides = []
-        for dim, axis in reversed(list(enumerate(value.detail[0]))):
+        for dim, axis in reversed(list(enumerate(value.pool.along))):
             stride, padding = window.stride[dim], window.padding[dim]
             ragged = padding > 0 or (outputs[dim] - 1) * stride + window.spans[dim] > inputs[dim]
             constants = (window.kernel[dim], stride, padding, window.dilation[dim], ragged)
@@ -271,16 +289,16 @@ class _Writer:
                 f"{self._index(f'{name}_output{dim}', [outputs[dim]])}}},"
             )
         averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
-        varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.detail[0])}
+        varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.pool.along)}
         pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
         tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(value)
         # Whole rows of the window at a time, as many as keep the registers few.
         unroll = taps if taps <= 9 else window.kernel[-1] if window.kernel[-1] <= 9 else 4
         return [
             f"const Window<{dims}> {name}_window = {{{{",
-            *_indented(_indented(slides)),
+            *_indented(_indented([_SLIDE_FIELDS, *slides])),
             f"}}, {averaging}}};",
-            f"{pool}<{self._set(varying)}> {name};",
+            f"{pool}<{axis_set(self.geometry, varying)}> {name};",
             f"#pragma unroll {unroll}",
             f"for (int i = 0; i < {taps}; ++i) {{",
             f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
@@ -293,15 +311,17 @@ class _Writer:
     def _number(self, node: Node) -> str:
         if node.op == "scalar":
             return "n." + self.scalars.setdefault(node, f"scalar{len(self.scalars)}")
-        if math.isfinite(node.detail):
-            return repr(node.detail)
-        if math.isnan(node.detail):
+        if math.isfinite(node.number):
+            return repr(node.number)
+        if math.isnan(node.number):
             return "quiet_nan<Real>()"
-        return f"{'-' * (node.detail < 0)}infinity<Real>()"
+        return f"{'-' * (node.number < 0)}infinity<Real>()"
 
     def _pointer(self, buffer: Buffer) -> str:
         buffer = self.homes.get(buffer, buffer)
-        return self.pointers.setdefault(buffer, f"{buffer.role}{len(self.pointers)}")
+        if buffer not in self.pointers:
+            self.pointers[buffer] = self.identifiers.new(f"{buffer.role}_{self.contents[buffer]}")
+        return self.pointers[buffer]
 
     def _address(self, buffer: Buffer, word: int) -> str:
         pointer = self._pointer(buffer)
@@ -322,14 +342,8 @@ class _Writer:
         return self._index(name, strides)
 
     def _axes(self, operand: Operand) -> str:
-        return self._set([i for i, stride in enumerate(self.geometry.strides(operand)) if stride])
-
-    def _set(self, axes: Iterable[int]) -> str:
-        """A set of axes, as tile.cuh writes it."""
-        rank, numbers = len(self.geometry.axes), set(axes)
-        names = [name for i, name in enumerate(("ALL_X", "ALL_Y")) if rank + i in numbers]
-        bits = sum(1 << number for number in numbers if number < rank)
-        return " | ".join([*names, *([f"0b{bits:0{rank}b}"] if bits or not names else [])])
+        strides = self.geometry.strides(operand)
+        return axis_set(self.geometry, (i for i, stride in enumerate(strides) if stride))
 
     def _numbers(self, backwards: bool) -> np.void:
         """The bytes of `struct Numbers`."""
@@ -341,7 +355,7 @@ class _Writer:
         integers += [number for numbers in self.indices.values() for number in numbers]
         layout = f"={len(self.scalars)}d{len(integers)}{'I' if bits == 32 else 'Q'}"
         unsigned = (number % 2**bits for number in integers)  # A jump may be negative.
-        packed = struct.pack(layout, *(node.detail for node in self.scalars), *unsigned)
+        packed = struct.pack(layout, *(node.number for node in self.scalars), *unsigned)
         words = math.ceil(len(packed) / 8)
         record = np.frombuffer(packed.ljust(8 * words, b"\0"), [("words", np.uint64, (words,))])
         result: np.void = record.copy()[0]
@@ -354,16 +368,16 @@ def _divisor(size: int, bits: int) -> tuple[int, int, int]:
     return size, (2**bits * (2**shift - size)) // size + 1, shift
 
 
-def _camel(name: str) -> str:
-    return name.title().replace("_", "")
+def _is_state(value: Value) -> bool:
+    return value.kind == "read" and value.read.word is not None
 
 
 def _reducer(node: Node) -> str:
-    return f"reducer::{REDUCERS[node.detail.reducer].struct}"
+    return f"reducer::{REDUCERS[node.reduction.reducer].struct}"
 
 
 def _finisher(node: Node) -> str:
-    return f"{_reducer(node)}::{_camel(node.detail.result)}"
+    return f"{_reducer(node)}::{node.reduction.result.title()}"
 
 
 def _indented(lines: list[str]) -> list[str]:

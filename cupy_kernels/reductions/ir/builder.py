@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from .nodes import (
     REDUCERS,
     Chain,
+    Detail,
     Node,
     Output,
     Reduction,
@@ -38,9 +38,11 @@ class Builder:
 
     def __init__(self) -> None:
         self.inputs: list[Node] = []
-        self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._nodes: dict[tuple[object, ...], Node] = {}
 
-    def node(self, op: str, args: Sequence[Node], shape: Sequence[int], detail: Any = None) -> Node:
+    def node(
+        self, op: str, args: Sequence[Node], shape: Sequence[int], detail: Detail = None
+    ) -> Node:
         """The one node with these fields. The repr tells 0.0 from -0.0, and matches NaN."""
         key = (op, tuple(args), tuple(shape), repr(detail))
         if key not in self._nodes:
@@ -68,8 +70,8 @@ class Builder:
             if target.op != "input" or target.shape != node.shape:
                 raise ValueError(f"an update needs an input of shape {node.shape}, not {target}")
         for node in chain.nodes:
-            if node.op == "input" and node.detail not in FLOAT_DTYPES:
-                raise TypeError(f"an input must be one of {FLOAT_DTYPES}, not {node.detail}")
+            if node.op == "input" and node.dtype not in FLOAT_DTYPES:
+                raise TypeError(f"an input must be one of {FLOAT_DTYPES}, not {node.dtype}")
         return chain
 
     # Primitives
@@ -97,12 +99,12 @@ class Builder:
                 f"{name} takes {POINTWISE[name].arity} operands, but got {len(operands)}"
             )
         args = [x if isinstance(x, Node) else self.constant(x) for x in operands]
-        if name == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].detail) < 1e30:
-            return self.mul(args[0], 1 / args[1].detail)  # As torch does on a GPU.
+        if name == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].number) < 1e30:
+            return self.mul(args[0], 1 / args[1].number)  # As torch does on a GPU.
         if name == "mul" and (_is_mish(*args) or _is_mish(*reversed(args))):
             return self.pointwise("mish", args[0] if _is_mish(*args) else args[1])
-        if name == "pow" and args[1].op == "constant" and args[1].detail in _POWERS:
-            return self.pointwise(_POWERS[args[1].detail], args[0])
+        if name == "pow" and args[1].op == "constant" and args[1].number in _POWERS:
+            return self.pointwise(_POWERS[args[1].number], args[0])
         return self.node("pointwise", args, broadcast_shapes(*(x.shape for x in args)), name)
 
     def reduce(self, reducer: str, x: Node, dims: Dims, result: str = "value") -> Node:
@@ -291,15 +293,15 @@ def normalize_dims(dims: Dims, rank: int) -> tuple[int, ...]:
 
 def reduced_count(node: Node) -> int:
     """How many elements go into each result of a `reduce` node."""
-    return math.prod(node.args[0].shape[dim] for dim in node.detail.dims)
+    return math.prod(node.args[0].shape[dim] for dim in node.reduction.dims)
 
 
 def _is_mish(x: Node, gate: Node) -> bool:
     """Whether x * gate spells out x * tanh(softplus(x)), which as one op is a third of the work."""
-    if gate.detail != "tanh" or gate.args[0].detail != "softplus":
+    if not (gate.applies("tanh") and gate.args[0].applies("softplus")):
         return False
     source, beta, threshold = gate.args[0].args
-    is_plain = beta.op == threshold.op == "constant" and beta.detail == 1 and threshold.detail >= 20
+    is_plain = beta.op == threshold.op == "constant" and beta.number == 1 and threshold.number >= 20
     return source is x and is_plain
 
 

@@ -5,7 +5,7 @@ which forward keeps. It recomputes everything else. It uses these ops beside tho
 
 | op              | args               | value                                                  |
 |-----------------|--------------------|--------------------------------------------------------|
-| grad            | g, operands        | g times the derivative of op detail[0] by operand [1]  |
+| grad            | g, operands        | g times the derivative of an op by one of its operands |
 | expand          | x                  | x, broadcast to the node's shape                       |
 | position        |                    | 0, 1, 2, ... in row-major order                        |
 | max_pool_winner | x                  | the number of each window's largest tap                |
@@ -21,7 +21,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .builder import Builder, Operand, reduced_count
-from .nodes import Chain, Node, Output, Shape
+from .names import name_values
+from .nodes import Chain, Derivative, Detail, Node, Output, Shape
 
 _KEPT = ("reduce", "max_pool", "max_pool_winner", "avg_pool")
 # Positions are counted in floating point, which is exact up to here.
@@ -58,7 +59,7 @@ def differentiate(forward: Chain, wanted: Mapping[int, Shape]) -> Gradient:
     reached = [index for index in wanted if forward.inputs[index] in tape.gradients]
     reached.sort(key=lambda index: -forward.inputs[index].numel)
     outputs = tuple(
-        Output(tape.gradients[forward.inputs[i]], forward.inputs[i].detail, wanted[i])
+        Output(tape.gradients[forward.inputs[i]], forward.inputs[i].dtype, wanted[i])
         for i in reached
     )
     kept = tape.kept_for([output.node for output in outputs])
@@ -66,8 +67,18 @@ def differentiate(forward: Chain, wanted: Mapping[int, Shape]) -> Gradient:
     used = set(Chain((), outputs).nodes)
     reads = [index for index, node in enumerate(forward.inputs) if node in used]
     inputs = (*(forward.inputs[index] for index in reads), *kept, *upstream)
-    chain = Chain(inputs, outputs, inherited_dtype=forward.compute_dtype)
+    chain = Chain(inputs, outputs, (), (), forward.compute_dtype, _names(forward, tape, upstream))
     return Gradient(chain, reads, kept, reached)
+
+
+def _names(forward: Chain, tape: _Tape, upstream: Sequence[Node]) -> dict[Node, str]:
+    """Forward's names, and `grad_` before a value's name for its gradient."""
+    names = name_values(forward)
+    # A sum hands one gradient to both operands. It is named after the first input that gets it.
+    for node in (*reversed(forward.nodes), *reversed(forward.inputs)):
+        if node in tape.gradients:
+            names[tape.gradients[node]] = f"grad_{names[node]}"
+    return names | dict.fromkeys(upstream, "grad_y")
 
 
 def dependents(chain: Chain, inputs: Sequence[Node]) -> set[Node]:
@@ -75,7 +86,7 @@ def dependents(chain: Chain, inputs: Sequence[Node]) -> set[Node]:
     found = set(inputs)
     for node in chain.nodes:
         # A softmax does not depend on its shift, so the shift needs no gradient.
-        is_shift = node.op == "reduce" and node.detail.result == "peak"
+        is_shift = node.op == "reduce" and node.reduction.result == "peak"
         if node.op != "detach" and not is_shift and found.intersection(node.args):
             found.add(node)
     return found
@@ -122,14 +133,14 @@ class _Tape(Builder):
             case "max_pool" | "avg_pool":
                 args = [self.node("copy", [g], g.shape)]
                 if node.op == "max_pool":
-                    args.append(self._kept("max_pool_winner", node, node.detail))
-                self.give(x, self.node("unpool", args, x.shape, node.detail))
+                    args.append(self._kept("max_pool_winner", node, node.window))
+                self.give(x, self.node("unpool", args, x.shape, node.window))
             case "reshape":
                 self.give(x, self.reshape(g, x.shape))
             case "permute":
-                self.give(x, self.permute(g, [node.detail.index(d) for d in range(len(x.shape))]))
+                self.give(x, self.permute(g, [node.order.index(d) for d in range(len(x.shape))]))
             case "cast":
-                self.give(x, self.cast(g, node.detail))
+                self.give(x, self.cast(g, node.dtype))
             case _:
                 raise NoGradientKernel(f"{node} has no rule here")
 
@@ -142,9 +153,9 @@ class _Tape(Builder):
 
         def split(product: Node, depth: int) -> tuple[Node, list[Node]]:
             """The part of a product that varies along dims, and its constant factors."""
-            if product.op != "pointwise" or product.detail not in ("mul", "neg") or depth > 4:
+            if not product.applies("mul", "neg") or depth > 4:
                 return product, []
-            factors = [*product.args, *([self.constant(-1)] if product.detail == "neg" else [])]
+            factors = [*product.args, *([self.constant(-1)] if product.applies("neg") else [])]
             parts = [split(factor, depth + 1) for factor in factors if not is_constant(factor)]
             constants = [*filter(is_constant, factors), *(c for _, more in parts for c in more)]
             return functools.reduce(self.mul, (varying for varying, _ in parts)), constants
@@ -156,7 +167,7 @@ class _Tape(Builder):
 
     def _of_pointwise(self, node: Node, index: int, g: Node) -> Node:
         # Arithmetic is spelled out, so that backward does not keep an operand that it never reads.
-        match node.detail, index:
+        match node.function, index:
             case ("add", _) | ("sub", 0):
                 return g
             case ("neg", _) | ("sub", 1):
@@ -167,10 +178,10 @@ class _Tape(Builder):
                 return self.pointwise("div", g, node.args[1])
             case "div", 1:
                 return self.mul(self.pointwise("neg", g), self.pointwise("div", node, node.args[1]))
-        return self.node("grad", [g, *node.args], node.shape, (node.detail, index))
+        return self.node("grad", [g, *node.args], node.shape, Derivative(node.function, index))
 
     def _of_reduce(self, node: Node, g: Node) -> Node:
-        x, (reducer, dims, result) = node.args[0], node.detail
+        x, (reducer, dims, result) = node.args[0], node.reduction
         match reducer, result:
             case "sum", _:
                 return g
@@ -188,17 +199,17 @@ class _Tape(Builder):
                 return self.mul(g, self.scalar(1 / reduced_count(node)))
             case "moments", "variance":
                 centered = self.sub(
-                    x, self._kept("reduce", node, node.detail._replace(result="mean"))
+                    x, self._kept("reduce", node, node.reduction._replace(result="mean"))
                 )
                 return self.mul(self.mul(g, self.scalar(2 / reduced_count(node))), centered)
             case "softmax", "total":
-                peak = self._kept("reduce", node, node.detail._replace(result="peak"))
+                peak = self._kept("reduce", node, node.reduction._replace(result="peak"))
                 return self.mul(g, self.pointwise("exp", self.sub(x, peak)))
             case "softmax", "logsumexp":
                 return self.mul(g, self.pointwise("exp", self.sub(x, node)))
         raise NoGradientKernel(f"the reducer {reducer} has no rule here")
 
-    def _kept(self, op: str, sibling: Node, detail: object) -> Node:
+    def _kept(self, op: str, sibling: Node, detail: Detail) -> Node:
         """Another result of the computation that gives `sibling`, which forward then keeps too."""
         node = self.node(op, sibling.args, sibling.shape, detail)
         self.keepable.add(node)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 Shape = tuple[int, ...]
 _Detail = TypeVar("_Detail")
@@ -86,6 +86,16 @@ class Phases(NamedTuple):
     shifts: Shape
 
 
+class Derivative(NamedTuple):
+    """What a `grad` node multiplies by: a pointwise op's derivative by one of its operands."""
+
+    function: str
+    operand: int
+
+
+Detail = str | float | Shape | Reduction | Window | Phases | Derivative | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One value. Nodes compare by identity; a builder returns one node for equal expressions.
@@ -108,7 +118,7 @@ class Node:
     op: str
     args: tuple[Node, ...]
     shape: Shape
-    detail: Any = None
+    detail: Detail = None
 
     @property
     def numel(self) -> int:
@@ -144,6 +154,14 @@ class Node:
     def phases(self) -> Phases:
         return self._typed(Phases)
 
+    @property
+    def derivative(self) -> Derivative:
+        return self._typed(Derivative)
+
+    def applies(self, *functions: str) -> bool:
+        """Whether it is one of these pointwise ops."""
+        return self.op == "pointwise" and self.function in functions
+
     def _typed(self, kind: type[_Detail]) -> _Detail:
         assert isinstance(self.detail, kind), self
         return self.detail
@@ -175,8 +193,9 @@ class Chain:
     outputs: tuple[Output, ...]
     updates: tuple[Update, ...] = ()
     counters: tuple[Node, ...] = ()
-    # A gradient's chain computes in the dtype of the chain that it comes from.
+    # A gradient's chain takes its dtype, and its values' names, from the chain that it comes from.
     inherited_dtype: str | None = None
+    inherited_names: Mapping[Node, str] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -189,8 +208,8 @@ class Chain:
         if self.inherited_dtype:
             return self.inherited_dtype
         dtypes = {out.dtype for out in self.outputs}
-        dtypes |= {node.detail for node in self.nodes if node.op == "input" and node.shape}
-        dtypes |= {node.detail for node in self.nodes if node.op == "cast"}
+        dtypes |= {node.dtype for node in self.nodes if node.op == "input" and node.shape}
+        dtypes |= {node.dtype for node in self.nodes if node.op == "cast"}
         return "float64" if "float64" in dtypes else "float32"
 
     def stored_dtype(self, node: Node) -> str:
@@ -200,8 +219,8 @@ class Chain:
 def stored_dtype(node: Node, compute_dtype: str) -> str:
     """The dtype in which a node lies in memory between kernels."""
     if node.op == "input":
-        return str(node.detail)
-    is_small_index = node.op == "max_pool_winner" and math.prod(node.detail.kernel) <= 256
+        return node.dtype
+    is_small_index = node.op == "max_pool_winner" and math.prod(node.window.kernel) <= 256
     return "uint8" if is_small_index else compute_dtype
 
 

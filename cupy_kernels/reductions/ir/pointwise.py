@@ -58,3 +58,15 @@ POINTWISE = {
     "hardswish": Pointwise("Hardswish", "input", "F.hardswish(input)", "hardswish"),
     "hardsigmoid": Pointwise("Hardsigmoid", "input", "F.hardsigmoid(input)", "hardsigmoid"),
 }
+
+# Only gradients are made of these.
+COMPARISONS = {
+    "equal": Pointwise("Equal", "a b", "a == b"),
+    "where_same": Pointwise(
+        "WhereSame", "a b then other", "then.where((a == b) | (a.isnan() & b.isnan()), other)"
+    ),
+}
+
+
+def struct_of(function: str) -> str:
+    return (POINTWISE.get(function) or COMPARISONS[function]).struct

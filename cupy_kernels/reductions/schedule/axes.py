@@ -37,15 +37,18 @@ Placement = tuple[tuple[Axis, ...], ...]
 
 def leaves(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     """The axes, with each that was split replaced by its parts."""
-    return tuple(leaf for axis in axes for leaf in (leaves(axis.parts) if axis.parts else (axis,)))
+    found: tuple[Axis, ...] = ()
+    for axis in axes:
+        found += leaves(axis.parts) if axis.parts else (axis,)
+    return found
 
 
 def refined(placement: Placement) -> Placement:
-    return tuple(leaves(axes) for axes in placement)
+    return tuple(map(leaves, placement))
 
 
 def flattened(placement: Placement) -> tuple[Axis, ...]:
-    return leaves(axis for axes in placement for axis in axes)
+    return leaves(sum(placement, ()))
 
 
 def volume(axes: Iterable[Axis]) -> int:

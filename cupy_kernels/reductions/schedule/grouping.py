@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ..ir.nodes import Node, Shape, dense_strides
@@ -59,13 +60,13 @@ class Operand:
         """Whether it can go through shared memory, which takes plain strides."""
         return not (self.steps or self.is_partial or self.jumps)
 
-    @property
+    @cached_property
     def weight(self) -> float:
         """About how many bytes it moves."""
         itemsize = self.buffer.itemsize if self.buffer else 0
         return typical_volume(self.strides) * math.prod(self.steps.values()) * itemsize
 
-    @property
+    @cached_property
     def order(self) -> list[Axis]:
         """Its axes, fastest first."""
         return sorted((a for a in self.strides if a.size > 1), key=self.strides.__getitem__)
@@ -334,7 +335,7 @@ def _is_operand(value: Value) -> bool:
 def _operand(value: Value) -> Operand:
     if value.kind != "read":
         return Operand(None, strides_along(value.placement, dense_strides(value.node.shape)))
-    buffer, strides, word, start, jumps = value.detail
+    buffer, strides, word, start, jumps = value.read
     operand = _placed(buffer, value.placement, strides)
     operand.word, operand.is_partial, operand.start = word or 0, word is not None, start
     operand.jumps = {jump: _placed(None, (value.placement[jump.dim],), (1,)) for jump in jumps}

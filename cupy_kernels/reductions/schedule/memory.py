@@ -13,7 +13,7 @@ from ..ir.nodes import Node, Shape
 class Buffer:
     """One allocation. Scratch gets its strides from the first pass that is planned to write it."""
 
-    role: str  # "in", "out" or "scratch"; it names the kernel's parameter.
+    role: str  # "in", "out", "scratch" or "states"; it begins the name of a kernel's parameter.
     shape: Shape
     dtype: str
     strides: Shape | None = None
@@ -61,7 +61,7 @@ def interleaved(node: Node, source: Stored) -> Read:
     """An `interleave` node within the memory of its operand."""
     strides, start, jumps = list(source.strides), 0, []
     phase_stride = source.strides[1] * node.shape[1]
-    for dim, (period, shift) in reversed(list(enumerate(zip(*node.detail, strict=True), 2))):
+    for dim, (period, shift) in reversed(list(enumerate(zip(*node.phases, strict=True), 2))):
         if period > 1:
             jumps.append(Jump(dim, period, shift, strides[dim] - period * phase_stride))
             strides[dim] = phase_stride
@@ -84,5 +84,5 @@ class Target(NamedTuple):
 def state_key(node: Node) -> tuple[object, ...]:
     """Equal for nodes that come from one computation, such as a mean and its variance."""
     if node.op == "reduce":
-        return (node.args[0], node.detail.reducer, node.detail.dims)
-    return (node.args, node.op.removesuffix("_winner"), node.detail)
+        return (node.args[0], node.reduction.reducer, node.reduction.dims)
+    return (node.args, node.op.removesuffix("_winner"), node.window)

@@ -146,7 +146,7 @@ class Schedule:
     def _split(self, node: Node) -> None:
         """Leaves partial states of a reduction, which every later trace then merges."""
         assert node.op == "reduce" and state_key(node) not in self.memory.partials, node
-        words = REDUCERS[node.detail.reducer].state_size
+        words = REDUCERS[node.reduction.reducer].state_size
         buffer = Buffer("states", (1, words, *node.shape), self._real)
         self._realize(Target(node, buffer, partial=True))
         self.memory.partials[state_key(node)] = buffer
@@ -186,7 +186,7 @@ class Schedule:
 
     def _traced_again(self, trace: Trace) -> Trace:
         """Joining changes how many partial states a kernel leaves for its readers."""
-        return Trace(trace.targets, self.memory.limited_to(trace.reads))
+        return Trace(trace.targets, self.memory.limited_to(trace.reads)) if trace.merges else trace
 
     def _fitted(self, targets: Sequence[Target], reads: set[Buffer]) -> Geometry | None:
         try:

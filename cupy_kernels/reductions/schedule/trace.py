@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from ..ir.builder import reduced_count
 from ..ir.nodes import REDUCERS, Node, Shape
@@ -32,6 +32,13 @@ class MustStore(Exception):
         self.node = node
 
 
+class PoolAxes(NamedTuple):
+    """The axes that a window slides along, and those of the pool's input inside the window."""
+
+    along: tuple[Axis, ...]
+    inside: tuple[Axis, ...]
+
+
 @dataclass(eq=False)
 class Value:
     """A node at one placement: one line of the kernel.
@@ -40,7 +47,7 @@ class Value:
     |---------------|----------------------------------------------------------|
     | read          | a Read                                                   |
     | reduce, merge | the reduced axes; a merge's operands are partial states  |
-    | pool          | the axes that the window slides along, and those inside  |
+    | pool          | PoolAxes                                                 |
     | result        | none: it finishes its operand, a reduce, merge or pool   |
     | compute       | none                                                     |
     """
@@ -49,7 +56,7 @@ class Value:
     node: Node
     placement: Placement
     args: tuple[Value, ...] = ()
-    detail: Any = None
+    detail: Read | tuple[Axis, ...] | PoolAxes | None = None
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -58,7 +65,18 @@ class Value:
 
     @property
     def reduced(self) -> frozenset[Axis]:
+        assert isinstance(self.detail, tuple) and not isinstance(self.detail, Read | PoolAxes)
         return frozenset(leaves(self.detail))
+
+    @property
+    def read(self) -> Read:
+        assert isinstance(self.detail, Read)
+        return self.detail
+
+    @property
+    def pool(self) -> PoolAxes:
+        assert isinstance(self.detail, PoolAxes)
+        return self.detail
 
 
 @dataclass
@@ -111,7 +129,7 @@ class Trace:
 
     @property
     def reads(self) -> set[Buffer]:
-        return {value.detail.buffer for value in self.values if value.kind == "read"}
+        return {value.read.buffer for value in self.values if value.kind == "read"}
 
     def _start(self, node: Node) -> Placement:
         placement = _new_axes(node.shape, range(len(node.shape)))
@@ -147,14 +165,16 @@ class Trace:
             if node.op == "reshape":
                 return regroup(flattened(below), node.shape)
             if node.op == "permute":
-                return tuple(below[dim] for dim in node.detail)
+                return tuple(below[dim] for dim in node.order)
             if node.op == "reduce" or arg.shape == node.shape:
                 return broadcast(below, node.shape)
         return None
 
     def _find(self, key: object, placement: Placement) -> Value | None:
-        wanted = refined(placement)
-        return next((v for p, v in self._seen.get(key, ()) if refined(p) == wanted), None)
+        for seen, value in self._seen.get(key, ()):
+            if seen == placement or refined(seen) == refined(placement):
+                return value
+        return None
 
     def _add(self, value: Value, key: object = None) -> Value:
         self.values.append(value)
@@ -193,7 +213,7 @@ class Trace:
                 raise MustStore(node)
             return self._visit(node.args[0], below)
         if node.op == "permute":
-            back = tuple(placement[node.detail.index(dim)] for dim in range(len(placement)))
+            back = tuple(placement[node.order.index(dim)] for dim in range(len(placement)))
             return self._visit(node.args[0], back)
         if node.op in ("detach", "copy"):
             return self._visit(node.args[0], placement)
@@ -223,7 +243,7 @@ class Trace:
         if partial is not None:
             return self._add(self._merge(node, placement, partial, free), key)
 
-        source, dims = node.args[0], node.detail.dims
+        source, dims = node.args[0], node.reduction.dims
         if not free and self._may_grow:
             along: Placement | None = _new_axes(source.shape, dims)
         elif volume(free) == reduced_count(node):
@@ -237,7 +257,7 @@ class Trace:
             self._may_grow = False
             self._axes = list(flattened(below)) + [a for a in self.axes if a.size == 1]
             _mark_batch(below)
-        if len(source.shape) == 1 or node.detail.reducer not in ("sum", "moments"):
+        if len(source.shape) == 1 or node.reduction.reducer not in ("sum", "moments"):
             # Statistics and gradients are summed over a batch. For a softmax, dim 0 is just a dim.
             for axis in flattened(along):
                 axis.batched = False
@@ -258,13 +278,13 @@ class Trace:
         spread = (tuple(free), *placement)
         words = tuple(
             self._add(Value("read", node, spread, detail=Read(states, strides, word)))
-            for word in range(REDUCERS[node.detail.reducer].state_size)
+            for word in range(REDUCERS[node.reduction.reducer].state_size)
         )
         return Value("merge", node, placement, words, tuple(free))
 
     def _pool(self, node: Node, placement: Placement) -> Value:
         key = state_key(node)
-        rank = len(node.detail.kernel)
+        rank = len(node.window.kernel)
         if self._in_window or any(len(leaves(axes)) > 1 for axes in placement[-rank:]):
             raise MustStore(node)
         if found := self._find(key, placement):
@@ -283,7 +303,9 @@ class Trace:
         self._in_window, self._may_grow = True, False
         args = tuple(self._visit(arg, below) for arg in node.args)
         self._in_window = False
-        return self._add(Value("pool", node, placement, args, (tuple(along), tuple(inside))), key)
+        return self._add(
+            Value("pool", node, placement, args, PoolAxes(tuple(along), tuple(inside))), key
+        )
 
 
 def _new_axes(shape: Shape, dims: Sequence[int]) -> Placement:

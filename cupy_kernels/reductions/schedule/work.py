@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..ir.nodes import REDUCERS, Window
+from ..ir.nodes import REDUCERS
 from .axes import Axis, fixed_volume, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .tiling import SECTOR, Work
@@ -113,14 +113,14 @@ def is_turned(grouping: Grouping, operand: Operand) -> bool:
 
 def tap_count(pool: Value) -> int:
     """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
-    window: Window = pool.node.detail
+    window = pool.node.window
     if pool.node.op != "unpool":
         return math.prod(window.kernel)
     return math.prod(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
 
 
 def state_size(reduction: Value) -> int:
-    return REDUCERS[reduction.node.detail.reducer].state_size
+    return REDUCERS[reduction.node.reduction.reducer].state_size
 
 
 def leading(axes: Sequence[Axis], allowed: Sequence[Axis]) -> list[Axis]:
