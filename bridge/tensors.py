@@ -17,6 +17,8 @@ DTYPE_NAME = {
 # Other subclasses may have no memory, or give operations another meaning.
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
+Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+
 installation.require_cuda(int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None)
 
 
@@ -49,6 +51,11 @@ def describe(tensor: Any) -> tuple[int, str, int, bool]:
             "call .resolve_neg() or .resolve_conj() first"
         )
     return address, DTYPE_NAME[dtype], device, tensor.is_contiguous()
+
+
+def signature(tensor: torch.Tensor) -> Signature:
+    """Return all that a plan may know of ``tensor``. The last is its offset from 16 bytes."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
 
 
 def strides(tensor: torch.Tensor) -> Sequence[int]:

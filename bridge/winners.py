@@ -1,4 +1,4 @@
-"""The file in which `bridge.tune` remembers its winners.
+"""The file in which measured choices are remembered.
 
 It is JSON: `{"version": 1, "winners": {key: {"config": ..., "microseconds": ..., ...}}}`.
 """

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from bridge.op.base import needs_formula
-from bridge.ops.chain_autograd import saved_tensor_hooks
+from bridge.internals import needs_formula, saved_tensor_hooks
 
 from .calls import label_of
 from .capture import NeedsShapesError, autocast_state, capture

@@ -15,6 +15,8 @@ from cupy_kernels.runtime.dtypes import FLOATS
 from cupy_kernels.runtime.kernel import Kernel
 from cupy_kernels.runtime.signature import POINTER, SCALAR, VIEW, Parameter
 
+from .base import Needs, Op
+
 GRAD = "grad_"
 _BLOCK = 256
 _ARRAY = (POINTER, VIEW)
@@ -22,19 +24,22 @@ _ARRAY = (POINTER, VIEW)
 Values = dict[str, Any]
 
 
-class Recipe:
-    """The roles of two kernels' parameters, read from their signatures.
+class Recipe(Op):
+    """The op of two kernels. The roles of their parameters are read from their signatures.
 
     Attributes:
-        arguments: The op's own parameters: the forward kernel's const arrays and free numbers.
+        schema: Its parameters' types: the forward kernel's const arrays and free numbers.
         outputs: The names of the forward kernel's other arrays.
         saved: The inputs and outputs that the backward kernel reads.
         upstream: The outputs whose gradients it reads.
         differentiated: The inputs whose gradients it writes.
     """
 
+    stand_ins = True  # The rules may ask for the shape of an input that was not kept.
+
     def __init__(
         self,
+        label: str,
         name: str,
         forward: Kernel,
         backward: Kernel | None,
@@ -43,7 +48,7 @@ class Recipe:
         launches: tuple[Callable[..., Any] | None, Callable[..., Any] | None],
         zero_gradients: bool,
     ) -> None:
-        self.name = name
+        self.label = label
         self._new_gradient = Tensor.new_zeros if zero_gradients else Tensor.new_empty
         parameters = forward.signature.parameters
         self._forward = Instances(forward)
@@ -56,14 +61,16 @@ class Recipe:
         derived = [*sizes, *(["n"] if self._counts_elements else [])]
 
         self.outputs = [p.name for p in parameters if p.kind in _ARRAY and not p.const]
-        self.arguments = [p for p in parameters if p.name not in (*self.outputs, *derived)]
-        self.inputs = [p.name for p in self.arguments if p.kind in _ARRAY]
+        arguments = [p for p in parameters if p.name not in (*self.outputs, *derived)]
+        self.inputs = [p.name for p in arguments if p.kind in _ARRAY]
         if not self.inputs or not self.outputs:
             raise TypeError(
                 f"{forward.signature} needs a const pointer for each input and a non-const "
                 "pointer for each output, and at least one of both"
             )
-        names = [parameter.name for parameter in self.arguments]
+        self.schema = {parameter.name: _schema_type(parameter) for parameter in arguments}
+        names = list(self.schema)
+        self._numbers = [name for name in names if name not in self.inputs]
         self._sizes = {key: Rule(f"sizes[{key!r}]", rule, names) for key, rule in sizes.items()}
         self._shape = Rule("shape", shape, names) if shape else None
         self._launches = [
@@ -74,10 +81,39 @@ class Recipe:
         self.differentiated: list[str] = []
         if backward:
             self._read_backward(backward, [*names, *derived])
+        self.reads = [place for place, name in enumerate(self.inputs) if name in self.saved]
+        self.kept = [place for place, name in enumerate(self.outputs) if name in self.saved]
+        super().__init__(
+            name,
+            formula=None,
+            allocate=self._allocate,
+            forward=self._run_forward,
+            backward=self._run_backward,
+            results=len(self.outputs),
+            replay=False,  # A rule may read anything.
+        )
 
-    def allocate_outputs(self, values: Values) -> list[Tensor]:
-        """Return the empty outputs. This also runs on fake tensors."""
-        first = values[self.inputs[0]]
+    def reached(self, needs: Needs, grads: Sequence[Tensor | None]) -> Needs:
+        """Raises for a gradient that no kernel gives."""
+        for name, need in zip(self.inputs, needs, strict=True):
+            if need and name not in self.differentiated:
+                raise RuntimeError(
+                    f"{self.label} has no gradient for {name}: give bridge.op a backward kernel "
+                    f"that writes {GRAD}{name}, or detach {name}"
+                )
+        for name, grad in zip(self.outputs, grads, strict=True):
+            if grad is not None and grad.is_floating_point() and name not in self.upstream:
+                raise RuntimeError(
+                    f"{self.label} has no gradient through {name}: give bridge.op a backward "
+                    f"kernel that reads {GRAD}{name}, or detach {name}"
+                )
+        return needs
+
+    def _by_name(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Values:
+        return dict(zip((*self.inputs, *self._numbers), (*tensors, *numbers), strict=True))
+
+    def _allocate(self, tensors: Sequence[Tensor], numbers: Sequence[Any], _: bool) -> list[Tensor]:
+        first, values = tensors[0], self._by_name(tensors, numbers)
         kernel = self._forward.for_values(values)
         dtypes = {parameter.name: parameter.dtype for parameter in kernel.signature.parameters}
         return [
@@ -85,26 +121,29 @@ class Recipe:
             for name, shape in zip(self.outputs, self._output_shapes(values), strict=True)
         ]
 
-    def run_forward(self, values: Values) -> list[Tensor]:
-        """Launch the forward kernel on the op's arguments, and return the outputs."""
-        outputs = self.allocate_outputs(values)
-        values = values | dict(zip(self.outputs, outputs, strict=True))
-        self._launch(self._forward, self._launches[0], values)
-        return outputs
+    def _run_forward(
+        self, tensors: Sequence[Tensor], numbers: Sequence[Any], outputs: Sequence[Tensor]
+    ) -> None:
+        values = self._by_name(tensors, numbers) | dict(zip(self.outputs, outputs, strict=True))
+        self._launch_kernel(self._forward, self._launches[0], values)
 
-    def allocate_gradients(self, values: Values) -> list[Tensor]:
-        """Return a contiguous tensor for each gradient. This also runs on fake tensors."""
-        inputs = (values[name] for name in self.differentiated)
-        return [self._new_gradient(tensor, tensor.shape) for tensor in inputs]
-
-    def run_backward(self, values: Values) -> list[Tensor]:
-        """Launch the backward kernel, and return the gradients of `differentiated`."""
+    def _run_backward(
+        self,
+        tensors: Sequence[Tensor],
+        numbers: Sequence[Any],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Needs,
+    ) -> list[Tensor | None]:
         assert self._backward is not None
-        gradients = self.allocate_gradients(values)
-        names = [GRAD + name for name in self.differentiated]
-        values = values | dict(zip(names, gradients, strict=True))
-        self._launch(self._backward, self._launches[1] or self._launches[0], values)
-        return gradients
+        values = self._by_name(tensors, numbers)
+        values.update(zip([name for name in self.outputs if name in self.saved], kept, strict=True))
+        values.update(zip([GRAD + name for name in self.outputs], grads, strict=True))
+        for name in self.differentiated:
+            values[GRAD + name] = self._new_gradient(values[name], values[name].shape)
+        self._launch_kernel(self._backward, self._launches[1] or self._launches[0], values)
+        pairs = zip(self.inputs, needs, strict=True)
+        return [values[GRAD + name] if need else None for name, need in pairs]
 
     def _read_backward(self, backward: Kernel, known: Sequence[str]) -> None:
         for parameter in backward.signature.parameters:
@@ -137,7 +176,7 @@ class Recipe:
             if shapes.count(shapes[0]) < len(shapes):
                 found = ", ".join(f"{name} {list(values[name].shape)}" for name in self.inputs)
                 raise ValueError(
-                    f"{self.name} has no shape rule, so its inputs must have one shape: got {found}"
+                    f"{self.label} has no shape rule, so its inputs need one shape: got {found}"
                 )
             return shapes[:1] * len(self.outputs)
         result = self._shape(values)
@@ -149,12 +188,12 @@ class Recipe:
             and all(isinstance(shape, sequences) for shape in shapes)
         ):
             raise TypeError(
-                f"the shape rule of {self.name} must give a shape for each of "
+                f"the shape rule of {self.label} must give a shape for each of "
                 f"{', '.join(self.outputs)}, but gave {result!r}"
             )
         return list(shapes)
 
-    def _launch(self, instances: Instances, rule: Rule | None, values: Values) -> None:
+    def _launch_kernel(self, instances: Instances, rule: Rule | None, values: Values) -> None:
         for name, size in self._sizes.items():
             values[name] = size(values)
         if self._counts_elements:
@@ -174,13 +213,13 @@ class Recipe:
             tensor = values.get(name, values.get(GRAD + name))
             if tensor is not None and tensor.numel() != count:
                 raise ValueError(
-                    f"{self.name} is not elementwise ({self.inputs[0]} has {count} elements and "
+                    f"{self.label} is not elementwise ({self.inputs[0]} has {count} elements and "
                     f"{name} has {tensor.numel()}), so bridge.op needs {remedy}"
                 )
         return count
 
 
-def schema_type(parameter: Parameter) -> str:
+def _schema_type(parameter: Parameter) -> str:
     """Return the type that a torch schema gives to a kernel's parameter."""
     if parameter.kind in _ARRAY:
         return "Tensor"

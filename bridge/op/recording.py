@@ -2,9 +2,9 @@
 
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
+from bridge.internals import pop_dispatch_mode, push_dispatch_mode
 from bridge.modes import Issued, state
 
 ALLOCATORS = frozenset(
@@ -21,14 +21,13 @@ class Recording:
         self.computed = False
 
     def __enter__(self) -> Self:
-        # Not a TorchDispatchMode: entering one sets flags for all threads, and imports dynamo.
-        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+        push_dispatch_mode(self)
         state.recorded = self.launches
         return self
 
     def __exit__(self, *error: object) -> None:
         state.recorded = None
-        torch._C._pop_torch_dispatch_stack(None)
+        pop_dispatch_mode(None)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

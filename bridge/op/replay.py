@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from bridge import internals
 from bridge import tensors as library
 from bridge.modes import Issued, observers
 from cupy_kernels.runtime.arguments import extents
@@ -21,8 +21,6 @@ from cupy_kernels.runtime.device import CPU
 from cupy_kernels.runtime.signature import POINTER, VIEW
 
 from .recording import Recording
-
-_guards: Any = torch._C._dynamo.guards
 
 # Plans may depend on whether an address suits a 128-bit access.
 _ALIGNMENT = 16
@@ -36,8 +34,7 @@ class Likeness:
     """All that a plan may depend on: the tensors' kinds, their alignment, and how they overlap."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.same_kinds = guard.check
+        self.same_kinds = internals.tensor_guard(tensors)
         spans = list(map(_span, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
@@ -59,7 +56,7 @@ class Likeness:
         return starts
 
 
-class _Step(NamedTuple):
+class _Recorded(NamedTuple):
     issued: Issued
     build: Build
     # For each tensor argument: its place among the values, its source, and the bytes into that.
@@ -70,9 +67,7 @@ class _Step(NamedTuple):
 class Replay:
     """Checked launches, with each tensor replaced by a place in an input or an allocation."""
 
-    def __init__(
-        self, inputs: Sequence[Tensor], recording: Recording, results: Results, private: int = 0
-    ) -> None:
+    def __init__(self, inputs: Sequence[Tensor], recording: Recording, results: Results) -> None:
         """Raise ``ValueError`` unless allocations and launches were all that happened."""
         new = recording.allocations
         spans = list(map(_span, (*inputs, *new)))
@@ -81,10 +76,14 @@ class Replay:
         if any(tensor.device != inputs[0].device for tensor in (*inputs, *new)):
             raise ValueError("the tensors are on several devices")
         self.device = inputs[0].get_device()
-        self.allocate = getattr(_guards, f"_empty_strided_{inputs[0].device.type}")
+        self.allocate = internals.strided_allocator(inputs[0].device)
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
-        self.steps = [_step(issued, spans, len(inputs) - private) for issued in recording.launches]
-        self.results = [_result(result, new, spans[len(inputs) :]) for result in results]
+        written: set[int] = set()
+        self.steps = [_recorded(issued, spans, written) for issued in recording.launches]
+        self.written = [index for index in written if index < len(inputs)]
+        self.results = [_result(result, (*inputs, *new), spans) for result in results]
+        if any(at is not None and at < len(inputs) and at not in written for at, _ in self.results):
+            raise ValueError("a result is an input")
 
     @property
     def stale(self) -> bool:
@@ -94,14 +93,14 @@ class Replay:
                 return True
         return False
 
-    def __call__(self, starts: list[int]) -> Results | None:
+    def __call__(self, inputs: Sequence[Tensor], starts: list[int]) -> Results | None:
         """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
         device = self.device
-        if 0 in starts or (device != CPU and device != torch._C._cuda_getDevice()):
+        if 0 in starts or (device != CPU and device != internals.current_device()):
             return None
         new = [self.allocate(*layout) for layout in self.layouts]
         starts += [tensor.data_ptr() for tensor in new]
-        stream = 0 if device == CPU else torch._C._cuda_getCurrentRawStream(device)
+        stream = 0 if device == CPU else internals.current_stream(device)
         for (_, grid, block, shared_mem, recorded, _), build, slots, reaches in self.steps:
             values = list(recorded)
             for position, source, offset in slots:
@@ -112,23 +111,23 @@ class Replay:
                 build.emulate(grid, block, values, shared_mem, buffers)
             else:
                 build.launch(device, stream, grid, block, values, shared_mem)
+        if self.written:
+            internals.increment_version([inputs[index] for index in self.written])
+        new[:0] = inputs
         return tuple(
             [
-                None if index is None else new[index].as_strided(*view) if view else new[index]
+                None if index is None else view(new[index]) if view else new[index]
                 for index, view in self.results
             ]
         )
 
 
 class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
-    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal.
+    """An op's replays, under keys that tell most of them apart. ``None`` marks a refusal."""
 
-    Launches may write to the last ``private`` inputs, which autograd must never have seen.
-    """
-
-    def __init__(self, private: int = 0) -> None:
-        super().__init__()
-        self.private = private
+    def knows(self, key: Hashable, inputs: Sequence[Tensor]) -> bool:
+        """Tell whether tensors of these kinds have passed the checks before."""
+        return any([likeness.addresses(inputs) for likeness, _ in self.get(key, ())])
 
     def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
         """Return the results of a replay, if one fits."""
@@ -136,7 +135,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
             for likeness, replay in self.get(key, ()):
                 if replay and (starts := likeness.addresses(inputs)):
                     if not replay.stale:
-                        return replay(starts)
+                        return replay(inputs, starts)
                     self[key] = []
         return None
 
@@ -159,14 +158,14 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
             return function(*args)
         if (
             len(known) >= _MOST_PER_KEY
-            or any([likeness.addresses(inputs) for likeness, _ in known])
+            or self.knows(key, inputs)
             or not all(type(tensor) in library.PLAIN for tensor in inputs)
         ):
             return function(*args)
         with Recording() as recording:
             results = function(*args)
         try:
-            replay = Replay(inputs, recording, results, self.private)
+            replay = Replay(inputs, recording, results)
         except ValueError:
             replay = None
         known.append((Likeness(inputs), replay))
@@ -175,7 +174,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
 def _is_watched() -> bool:
     """Observers must see each launch, and a dispatch mode each allocation."""
-    return bool(observers or torch._C._len_torch_dispatch_stack())
+    return bool(observers or internals.dispatch_modes())
 
 
 def _span(tensor: Tensor) -> range:
@@ -191,29 +190,33 @@ def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
     raise ValueError("a tensor is neither an input nor newly allocated")
 
 
-def _step(issued: Issued, spans: Sequence[range], inputs: int) -> _Step:
+def _recorded(issued: Issued, spans: Sequence[range], written: set[int]) -> _Recorded:
+    """Also adds the tensors that the launch writes to ``written``."""
     build, slots, position = issued.kernel.build, [], 0
     for parameter, arg in zip(build.signature.parameters, issued.args, strict=True):
         if parameter.kind in (POINTER, VIEW) and arg is not None:
             source, offset = _locate(issued.values[position], spans)
-            if source < inputs and not parameter.const:
-                raise ValueError("an input is written, which autograd must hear of")
+            if not parameter.const:
+                written.add(source)
             slots.append((position, source, offset))
         position += 1 + 2 * parameter.rank if parameter.kind == VIEW else 1
     reaches = extents(build.signature, issued.args, library)
-    return _Step(issued._replace(args=()), build, slots, reaches)
+    return _Recorded(issued._replace(args=()), build, slots, reaches)
 
 
 def _result(
-    result: Tensor | None, new: Sequence[Tensor], spans: Sequence[range]
-) -> tuple[int | None, tuple[Any, ...]]:
-    """Return which allocation holds ``result``, and the arguments that view it there, if any."""
+    result: Tensor | None, tensors: Sequence[Tensor], spans: Sequence[range]
+) -> tuple[int | None, Callable[[Tensor], Tensor] | None]:
+    """Return which tensor holds ``result``, and how to view it there unless it is that tensor."""
     if result is None:
-        return None, ()
+        return None, None
     if type(result) is not Tensor:
         raise ValueError("a result is a tensor subclass")
-    index, _ = _locate(result.data_ptr(), spans)
-    if result.dtype != new[index].dtype:
+    index, offset = _locate(result.data_ptr(), spans)
+    home, view = tensors[index], (result.shape, result.stride())
+    if result.dtype != home.dtype:
         raise ValueError("a result reinterprets its memory")
-    view = result.shape, result.stride(), result.storage_offset()
-    return index, () if view == (new[index].shape, new[index].stride(), 0) else view
+    if (*view, offset) == (home.shape, home.stride(), 0):
+        return index, None if result is home else Tensor.detach
+    start = offset // home.itemsize
+    return index, lambda tensor: tensor.as_strided(*view, tensor.storage_offset() + start)

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from bridge.modes import emulate_if_cpu
+from bridge.internals import dispatch_modes, in_forward_ad, is_batched, needs_formula
+from bridge.tensors import PLAIN
 from cupy_kernels.runtime.kernel import Kernel
 
-from .direct_op import DirectOp
-from .recipe import GRAD, Recipe, Values, schema_type
+from .autograd import gradients, keep
+from .base import Op
+from .recipe import Recipe
+
+_PLAIN_TYPES: dict[str, Collection[type]] = {
+    "Tensor": PLAIN,
+    "float": (float, int),
+    "SymInt": (int,),
+    "bool": (bool,),
+}
 
 
 def op(
@@ -57,87 +66,68 @@ def op(
     for kernel in (forward, *([] if backward is None else [backward])):
         if not isinstance(kernel, Kernel):
             raise TypeError(f"expected a kernel from bridge.kernel or %%cuda, got {kernel!r}")
-    launches = (launch, backward_launch)
-    recipe = Recipe(name, forward, backward, shape, sizes or {}, launches, zero_gradients)
-
     # torch.compile's caches, on disk too, know an op only by its name. They would serve the
     # shapes and the backward graph of an earlier definition, so no two definitions share one.
     unique = f"{name}_{uuid.uuid4().hex[:8]}"
-    arguments = {parameter.name: schema_type(parameter) for parameter in recipe.arguments}
-    forward_op = DirectOp(
-        unique, arguments, len(recipe.outputs), recipe.run_forward, recipe.allocate_outputs
-    )
-    derivative = _Derivative(unique, recipe, arguments)
-    forward_op.register_autograd(derivative.backward, setup_context=derivative.keep)
-    return forward_op
+    launches = (launch, backward_launch)
+    recipe = Recipe(name, unique, forward, backward, shape, sizes or {}, launches, zero_gradients)
+    return UserOp(recipe, recipe.schema)
 
 
-class _Derivative:
-    """The autograd formula of an op. Its kernel is an op too, so that tracers can see it."""
+class UserOp(CustomOpDef):
+    """An op as `bridge::name`, with the arguments that `schema` names and types.
 
-    def __init__(self, unique: str, recipe: Recipe, arguments: Mapping[str, str]) -> None:
-        self._recipe = recipe
-        self._forward_names = list(arguments)
-        tensors = [name for name in recipe.saved if name in recipe.outputs]
-        tensors += [GRAD + name for name in recipe.upstream]
-        self._arguments = {**arguments, **dict.fromkeys(tensors, "Tensor")}
-        if recipe.differentiated:
-            self._op = DirectOp(
-                f"{unique}_backward",
-                self._arguments,
-                len(recipe.differentiated),
-                self._run,
-                recipe.allocate_gradients,
-            )
-            self._op.register_autograd(self._refuse_second_derivative)
+    Its tensors and its other arguments, each in their order, are the op's tensors and options.
+    A call skips the dispatcher, which costs more than a small kernel, unless something needs it.
+    """
 
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Tensor | Sequence[Tensor]) -> None:
-        recipe = self._recipe
-        values = dict(zip(self._forward_names, inputs, strict=True))
-        ctx.numbers = {name: value for name, value in values.items() if name not in recipe.inputs}
-        values |= dict(zip(recipe.outputs, _as_tuple(output), strict=True))
-        ctx.like = {
-            name: (values[name].shape, values[name].dtype, values[name].device)
-            for name in (*recipe.inputs, *recipe.outputs)
-        }
-        ctx.save_for_backward(*(values[name] for name in recipe.saved))
-        ctx.set_materialize_grads(False)
+    def __init__(self, op: Op, schema: Mapping[str, str]) -> None:
+        self._op = op
+        self._types = [_PLAIN_TYPES[kind] for kind in schema.values()]
+        parameters = ", ".join(f"{kind} {argument}" for argument, kind in schema.items())
+        returns = "Tensor" if op.results == 1 else f"({', '.join(['Tensor'] * op.results)})"
+        super().__init__("bridge", str(op.name), f"({parameters}) -> {returns}", self._run)
+        self.register_kernel(None, self._run)
+        self.register_fake(lambda *args: self._packed(op.allocate(*self._split(args), False)))
+        self.register_autograd(self._differentiate, setup_context=self._keep)
 
-    def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe = self._recipe
-        for name, needed in zip(self._forward_names, ctx.needs_input_grad, strict=False):
-            if needed and name not in recipe.differentiated:
-                raise RuntimeError(
-                    f"{recipe.name} has no gradient for {name}: give bridge.op a backward kernel "
-                    f"that writes {GRAD}{name}, or detach {name}"
-                )
-        values = ctx.numbers | dict(zip(recipe.saved, ctx.saved_tensors, strict=True))
-        for name, grad in zip(recipe.outputs, grads, strict=True):
-            if name in recipe.upstream:
-                values[GRAD + name] = _zeros(*ctx.like[name]) if grad is None else grad
-            elif grad is not None and ctx.like[name][1].is_floating_point:
-                raise RuntimeError(
-                    f"{recipe.name} has no gradient through {name}: give bridge.op a backward "
-                    f"kernel that reads {GRAD}{name}, or detach {name}"
-                )
-        for name in recipe.inputs:
-            if name not in values:  # It was not kept, but the rules may ask for its shape.
-                values[name] = _zeros(*ctx.like[name])
-        results = _as_tuple(self._op(*(values[name] for name in self._arguments)))
-        gradients = dict(zip(recipe.differentiated, results, strict=True))
-        return tuple(gradients.get(name) for name in self._forward_names)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kwargs or not self._is_plain(args):
+            return self._opoverload(*args, **kwargs)
+        return self._packed(self._op.directly(*self._split(args)))
 
-    def _run(self, values: Values) -> list[Tensor]:
-        with emulate_if_cpu(values[self._recipe.inputs[0]]):
-            return self._recipe.run_backward(values)
+    def __deepcopy__(self, memo: dict[int, Any]) -> UserOp:
+        """Like a function, an op is shared by the copies of a module that holds it."""
+        return self
 
-    def _refuse_second_derivative(self, ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(f"{self._recipe.name} has no second derivative")
+    def _is_plain(self, args: tuple[Any, ...]) -> bool:
+        if len(args) != len(self._types) or dispatch_modes() or needs_formula():
+            return False
+        for arg, types in zip(args, self._types, strict=True):
+            if type(arg) not in types:
+                return False
+            if types is PLAIN and (arg.is_meta or arg.is_neg() or is_batched(arg)):
+                return False
+        return self._backward_fn == self._differentiate  # Unless the user registered another.
 
+    def _split(self, args: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        pairs = list(zip(args, self._types, strict=False))
+        tensors = [arg for arg, types in pairs if types is PLAIN]
+        return tensors, tuple([arg for arg, types in pairs if types is not PLAIN])
 
-def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+    def _packed(self, results: Sequence[Tensor]) -> Any:
+        return results[0] if self._op.results == 1 else tuple(results)
 
+    def _run(self, *args: Any) -> Any:
+        if in_forward_ad():  # torch would drop the tangents without a word.
+            raise NotImplementedError(f"{self._op.name} has no forward-mode derivative")
+        return self._packed(self._op.launch(*self._split(args), False))
 
-def _as_tuple(result: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        tensors, options = self._split(inputs)
+        keep(ctx, self._op, options, tensors, (output,) if self._op.results == 1 else output)
+
+    def _differentiate(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = tuple(self._split(ctx.needs_input_grad)[0])
+        found = iter(gradients(ctx, needs, grads, traced=True))
+        return tuple(next(found) if types is PLAIN else None for types in self._types)

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.internals import is_traced, needs_formula
 from bridge.launch import DTYPE_NAME, device_of
 from bridge.modes import runs_kernels
-from bridge.op.base import is_traced, needs_formula
-from cupy_kernels.reductions.emit.plan import Layout, plan_chain
+from bridge.tensors import signature
+from cupy_kernels.reductions.emit.plan import plan_chain
 from cupy_kernels.reductions.ir import serialize
 from cupy_kernels.reductions.ir.nodes import Chain, Shape
 from cupy_kernels.runtime.kernel import Kernel
 
-from .chain_autograd import ChainFunction, Training
 from .chain_formula import evaluate
-from .chain_launch import Launcher, Signature, expected_signature, layout_of, signature_of
-from .chain_op import run_traced
+from .chain_launch import layout_of
+from .chain_op import ChainOp
+from .chain_traced import run_traced
 
 # Of dims longer than 1, each of which takes one of a kernel's axes.
 MAX_RANK = 36
@@ -42,7 +43,7 @@ class Executor:
         self.chain, self.private = chain, private
         self.key = serialize.dumps(chain)
         self._is_empty = any(node.numel == 0 for node in chain.nodes)
-        self._plans: dict[object, Launcher | Training] = {}
+        self._ops: dict[object, ChainOp] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The outputs, for tensors of the chain's shapes and dtypes, in any layout."""
@@ -53,11 +54,7 @@ class Executor:
         if needs_formula():
             return evaluate(self.chain, tensors)
         tensors = tuple([t.resolve_neg() if t.is_neg() else t for t in tensors])
-        planned = self._planned(signature_of(tensors), tensors, tensors[0].device)
-        if isinstance(planned, Launcher):
-            return tuple(planned(tensors))
-        outputs: tuple[Tensor, ...] = ChainFunction.apply(planned, *tensors)
-        return outputs
+        return tuple(self._op(tensors, tensors[0].device).directly(tensors, ()))
 
     def prepare(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         """Plans a call whose inputs on `device` are like these meta tensors, and its backward.
@@ -65,17 +62,13 @@ class Executor:
         The kernels compile in the background, so a network's first step waits for few of them.
         """
         if not self._is_empty:
-            planned = self._planned(expected_signature(tensors, device), tensors, device)
-            if isinstance(planned, Launcher):
-                planned.prepare()
-            else:
-                planned.prepare(tensors)
+            self._op(tensors, device).prepare(tensors)
 
     def kernels(self, *tensors: Tensor) -> list[tuple[str, Kernel]]:
         """What each forward kernel does, and the kernel. Launches nothing: meta tensors will do."""
         if self._is_empty:
             return []
-        layouts = [Layout(t.stride()) if t.is_meta else layout_of(t) for t in tensors]
+        layouts = list(map(layout_of, tensors))
         is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         spare = () if is_trained else self.private
         steps = plan_chain(self.chain, layouts, device_of(tensors[0]), spare=spare).steps
@@ -91,21 +84,18 @@ class Executor:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.key,)
 
-    def _planned(
-        self, signature: Signature, tensors: Sequence[Tensor], device: torch.device
-    ) -> Launcher | Training:
-        needs = [tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
-        key = (signature, *needs)
-        planned = self._plans.get(key)
-        if planned is None:
+    def _op(self, tensors: Sequence[Tensor], device: torch.device) -> ChainOp:
+        needs = [t.requires_grad for t in tensors] if torch.is_grad_enabled() else []
+        found = list(map(signature, tensors))
+        if tensors[0].is_meta:
+            found = [(shape, strides, dtype, device, 0) for shape, strides, dtype, _, _ in found]
+        key = (*found, *needs) if any(needs) else tuple(found)
+        op = self._ops.get(key)
+        if op is None:
             self._check(tensors)
-            if any(needs):
-                planned = Training(self.chain, tensors, needs, device, self.private)
-            else:
-                layouts = list(map(layout_of, tensors))
-                planned = Launcher(self.chain, layouts, device, spare=self.private)
-            self._plans[key] = planned
-        return planned
+            layouts = list(map(layout_of, tensors))
+            op = self._ops[key] = ChainOp(self.chain, layouts, tuple(needs), device, self.private)
+        return op
 
     def _check(self, tensors: Sequence[Tensor]) -> None:
         inputs = self.chain.inputs

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge.op.base import differentiate_formula
 from cupy_kernels.reductions.ir.nodes import (
     Chain,
     Node,
@@ -48,13 +47,6 @@ def evaluate(chain: Chain, tensors: Sequence[Tensor], update: bool = True) -> tu
             for counter in chain.counters:
                 given[counter].add_(1)
     return outputs
-
-
-def formula_backward(
-    chain: Chain, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """The gradients of the inputs that `needs` marks. In grad mode they are differentiable."""
-    return differentiate_formula(lambda xs: evaluate(chain, xs, False), tensors, needs, grads)
 
 
 def _lay_out(value: Tensor, output: Output) -> Tensor:

@@ -1,131 +1,124 @@
-"""A chain as a custom op, for torch.compile and other tracers. Its text is the op's argument."""
+"""A chain as an `Op`: forward keeps the small statistics, and backward is another chain."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge.modes import emulate_if_cpu
-from cupy_kernels.reductions.ir import serialize
-from cupy_kernels.reductions.ir.nodes import Chain, Node, Output, dense_strides
+from bridge.op.base import Needs, Op
+from cupy_kernels.reductions.emit.plan import Layout
+from cupy_kernels.reductions.ir.gradient import NoGradientKernel, dependents, differentiate
+from cupy_kernels.reductions.ir.nodes import Chain
 
-from .chain_autograd import Training, constant_outputs, gradient_of
-from .chain_formula import formula_backward
-from .chain_launch import gradient_strides, kept_offsets, signature_of
-
-
-def run_traced(key: str, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Runs the chain whose text is `key`. The op is functional, so updates happen after it."""
-    count, updated, counters = _roles(key)
-    needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    # Backward saves every argument, and must not see these change.
-    inputs = [t.clone() if i in updated or i in counters else t for i, t in enumerate(tensors)]
-    results = _forward(key, inputs, needs)
-    for position, index in enumerate(updated):
-        tensors[index].detach().copy_(results[count + position].detach())
-    for index in counters:
-        tensors[index].add_(1)
-    return tuple(results[:count])
+from .chain_formula import evaluate
+from .chain_launch import Launcher, gradient_strides, layout_of
 
 
-@torch.compiler.assume_constant_result
-def _roles(key: str) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """The number of outputs, and the indices of the updated inputs and of the counters."""
-    chain = serialize.loads(key)
-    updated = tuple(chain.inputs.index(target) for target, _ in chain.updates)
-    return len(chain.outputs), updated, tuple(map(chain.inputs.index, chain.counters))
+class ChainOp(Op):
+    """A chain's kernels, for inputs of one layout and one set of wanted gradients.
 
+    A result or a gradient may be written over one of the inputs `private`, which only it holds.
+    """
 
-@functools.lru_cache(maxsize=1024)
-def _functional(key: str) -> Chain:
-    """The chain with its updates as further outputs."""
-    chain = serialize.loads(key)
-    updates = [
-        Output(Node("detach", (node,), node.shape), target.dtype) for target, node in chain.updates
-    ]
-    return Chain(chain.inputs, (*chain.outputs, *updates), inherited_dtype=chain.compute_dtype)
-
-
-@functools.lru_cache(maxsize=1024)
-def _trainings(key: str) -> dict[object, Training]:
-    return {}
-
-
-def _training(key: str, tensors: Sequence[Tensor], needs: Sequence[bool]) -> Training:
-    known, signature = _trainings(key), (signature_of(tensors), *needs)
-    if signature not in known:
-        known[signature] = Training(_functional(key), tensors, needs, tensors[0].device)
-    return known[signature]
-
-
-@torch.library.custom_op("cupy_kernels::chain_forward", mutates_args=())
-def _forward(key: str, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
-    with emulate_if_cpu(tensors[0]):
-        return _training(key, tensors, needs).forward(tensors)
-
-
-@_forward.register_fake
-def _(key: str, tensors: list[Tensor], needs: list[bool]) -> list[Tensor]:
-    chain, like = _functional(key), tensors[0]
-    for tensor, node in zip(tensors, chain.inputs, strict=True):
-        for size, expected in zip(tensor.shape, node.shape, strict=True):
-            torch._check(size == expected)
-    gradient = gradient_of(chain, tensors, needs)
-    outputs = [
-        like.new_empty_strided(
-            n.shape, strides or dense_strides(n.shape), dtype=getattr(torch, name)
+    def __init__(
+        self,
+        chain: Chain,
+        layouts: Sequence[Layout],
+        needs: Needs,
+        device: torch.device,
+        private: Sequence[int] = (),
+    ) -> None:
+        self.chain, self.needs, self.gradient = chain, needs, None
+        wanted = {
+            index: gradient_strides(chain.inputs[index].shape, layouts[index].strides)
+            for index, need in enumerate(needs)
+            if need
+        }
+        with contextlib.suppress(NoGradientKernel):  # The formula then gives the gradients.
+            self.gradient = differentiate(chain, wanted) if wanted else None
+        if self.gradient:
+            self.reads, keep = self.gradient.reads, self.gradient.kept
+            self._reached = tuple(index in self.gradient.reached for index in range(len(needs)))
+        else:
+            used = set(Chain(chain.inputs, chain.outputs).nodes)
+            self.reads, keep = [i for i, node in enumerate(chain.inputs) if node in used], []
+        self.launcher = Launcher(chain, layouts, device, keep, spare=() if wanted else private)
+        self._spare = [place for place, index in enumerate(self.reads) if index in private]
+        self._backward: dict[Hashable, Launcher] = {}
+        self._constants: dict[Needs, list[int]] = {}
+        super().__init__(
+            None,
+            formula=lambda *tensors: evaluate(chain, tensors, update=False),
+            allocate=lambda tensors, options, save: self.launcher.allocate(tensors),
+            forward=lambda tensors, options, outputs: self.launcher.launch(tensors, outputs),
+            backward=self._run_backward,
+            results=len(chain.outputs),
         )
-        for n, name, strides in chain.outputs
-    ]
-    if gradient and gradient.kept:
-        outputs.append(like.new_empty(kept_offsets(chain, gradient.kept)[-1], dtype=torch.uint8))
-    return outputs
 
+    def prepare(self, blanks: Sequence[Tensor]) -> None:
+        """Starts compiling both ways, for meta inputs and gradients laid out as the outputs."""
+        self.launcher.prepare()
+        if self.gradient:
+            results, count = self.launcher.allocate(blanks), self.results
+            given = [*(blanks[i] for i in self.gradient.reads), *results[count:], *results[:count]]
+            self._backward_launcher(given, last_use=True).prepare()
 
-@torch.library.custom_op("cupy_kernels::chain_backward", mutates_args=())
-def _backward(
-    key: str, tensors: list[Tensor], needs: list[bool], kept: list[Tensor], grads: list[Tensor]
-) -> list[Tensor]:
-    training = _training(key, tensors, needs)
-    with torch.no_grad():
-        found = training.backward([tensors[index] for index in training.reads], kept, grads)
-    return [grad for grad in found if grad is not None]
+    def constants(self, needs: Needs) -> Sequence[int]:
+        if needs not in self._constants:
+            wanted = [node for node, need in zip(self.chain.inputs, needs, strict=True) if need]
+            active, outputs = dependents(self.chain, wanted), self.chain.outputs
+            self._constants[needs] = [i for i, out in enumerate(outputs) if out.node not in active]
+        return self._constants[needs]
 
+    def reached(self, needs: Needs, grads: Sequence[Tensor | None]) -> Needs | None:
+        return self._reached if self.gradient and needs == self.needs else None
 
-@_backward.register_fake
-def _(
-    key: str, tensors: list[Tensor], needs: list[bool], kept: list[Tensor], grads: list[Tensor]
-) -> list[Tensor]:
-    gradient = gradient_of(_functional(key), tensors, needs)
-    assert gradient is not None
-    reached = [tensors[index] for index in sorted(gradient.reached)]
-    return [t.new_empty_strided(t.shape, gradient_strides(t)) for t in reached]
+    def empty_gradient(self, tensor: Tensor) -> Tensor:
+        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+        return tensor.new_empty_strided(shape, gradient_strides(shape, strides))
 
+    def launch_backward(
+        self,
+        tensors: Sequence[Tensor],
+        options: Sequence[Any],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Needs,
+        last_use: bool = False,
+    ) -> Sequence[Tensor | None]:
+        return super().launch_backward(tensors, (last_use,), kept, grads, needs)
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.key, tensors, ctx.needs = inputs
-    ctx.wanted = [tensor.requires_grad for tensor in tensors]
-    chain = _functional(ctx.key)
-    kept = output[len(chain.outputs) :]
-    ctx.mark_non_differentiable(*(output[i] for i in constant_outputs(chain, ctx.wanted)), *kept)
-    ctx.save_for_backward(*tensors, *kept)
+    def _run_backward(
+        self,
+        reads: Sequence[Tensor],
+        options: tuple[bool],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Needs,
+    ) -> list[Tensor | None]:
+        assert self.gradient
+        tensors = [*reads, *kept, *grads]
+        launcher = self._backward_launcher(tensors, *options)
+        launcher.launch(tensors, results := launcher.allocate(tensors))
+        found = dict(zip(self.gradient.reached, results, strict=True))
+        return [found.get(index) for index in range(len(needs))]
 
-
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    chain, saved = _functional(ctx.key), list(ctx.saved_tensors)
-    tensors, kept = saved[: len(chain.inputs)], saved[len(chain.inputs) :]
-    grads = grads[: len(chain.outputs)]
-    gradient = gradient_of(chain, tensors, ctx.needs)
-    # An exported graph may be differentiated although it was traced without gradients.
-    if gradient is None or torch.is_grad_enabled() or list(ctx.needs) != ctx.wanted:
-        return None, formula_backward(chain, tensors, ctx.wanted, grads), None
-    results = _backward(ctx.key, tensors, ctx.needs, kept, grads)
-    found = dict(zip(sorted(gradient.reached), results, strict=True))
-    return None, [found.get(index) for index in range(len(tensors))], None
-
-
-_forward.register_autograd(_differentiate, setup_context=_keep)
+    def _backward_launcher(self, tensors: Sequence[Tensor], last_use: bool) -> Launcher:
+        assert self.gradient
+        spare, layouts = self._spare if last_use else [], list(map(layout_of, tensors))
+        key = bool(spare), *layouts
+        if key not in self._backward:
+            first = len(self.gradient.reads)
+            if slots := range(first, first + len(self.gradient.kept)):
+                alignment = layouts[first].alignment
+                layouts[first : first + 1] = [
+                    Layout(s, alignment) for s in self.launcher.kept_strides
+                ]
+            self._backward[key] = Launcher(
+                self.gradient.chain, layouts, self.launcher.device, from_kept=slots, spare=spare
+            )
+        return self._backward[key]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.internals import has_kernel_for
 from bridge.launch import DTYPE_NAME
 from cupy_kernels.reductions.ir.builder import FLOAT_DTYPES, Builder, normalize_dims
 from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from .chain import Executor, too_many_dims
-from .chain_op import run_traced
+from .chain_traced import run_traced
 
 Like = tuple[Shape, torch.dtype] | None
 
@@ -73,7 +74,7 @@ def _executor(
 def _autocasts_to_float32(name: str, kind: str) -> bool:
     """Autocast runs in float32 those of these ops that it knows, which vary by torch version."""
     operator_name = f"aten::{name}{_OVERLOADS.get(name, '')}"
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator_name, f"Autocast{kind.upper()}")
+    return has_kernel_for(operator_name, f"Autocast{kind.upper()}")
 
 
 def _reduction(builder: Builder, name: str, x: Node, dims: Shape, keepdim: bool) -> Node:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.autotune import device_microseconds
 from bridge.rules import Rule
 from bridge.workbench.checking import Expectation
-from bridge.workbench.stopwatch import device_microseconds
 from bridge.workbench.trial import copy_with_layout
 from bridge.workbench.tuned import Candidate, by_name
 from cupy_kernels.runtime.arguments import Strided

@@ -8,13 +8,7 @@ from typing import Any
 
 import torch
 
-# No card's clock is faster, so a spin counted at this rate lasts at least as long as asked.
-_FASTEST_CLOCK_HZ = 3e9
-
-
-def spin(seconds: float) -> None:
-    """Keep the current stream busy for at least `seconds`."""
-    torch.cuda._sleep(int(seconds * _FASTEST_CLOCK_HZ))
+from bridge.autotune import spin
 
 
 @contextmanager

@@ -10,18 +10,15 @@ from dataclasses import dataclass
 
 import torch
 
-from bridge.workbench.side_streams import leaves_behind, spin, streams_entered
+from bridge.autotune import BATCH_SECONDS, LAUNCH_SECONDS, clamp, device_seconds
+from bridge.workbench.side_streams import leaves_behind, streams_entered
 
-# A batch of calls lasts about this long, so that its two synchronisations hardly count.
-_BATCH_SECONDS = 2e-3
 # The driver queues about a thousand launches; past that the host waits for the device.
 _LONGEST_BATCH = 200
 _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 50
 # Beside a call this long, the wait for its first launch is not worth another set of samples.
 _LONG_CALL_SECONDS = 10e-3
-# More than the host needs for one checked launch.
-_LAUNCH_SECONDS = 40e-6
 # The GPU sets the pace when it needs this many times as long as the host.
 _PACE = 1.25
 # An idle device synchronises in a few microseconds.
@@ -66,10 +63,10 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
     """Time a call that is already warm, on the current device, for about `seconds`."""
     with streams_entered() as side_streams:
         estimate = _run_batch(call, 1).wall
-    if estimate < _BATCH_SECONDS / 10:  # One short call is mostly its synchronisation.
+    if estimate < BATCH_SECONDS / 10:  # One short call is mostly its synchronisation.
         estimate = _run_batch(call, 10).wall
-    calls = _clamp(_BATCH_SECONDS / estimate, 1, _LONGEST_BATCH)
-    count = _clamp(seconds / 2 / (calls * estimate), _FEWEST_SAMPLES, _MOST_SAMPLES)
+    calls = clamp(BATCH_SECONDS / estimate, 1, _LONGEST_BATCH)
+    count = clamp(seconds / 2 / (calls * estimate), _FEWEST_SAMPLES, _MOST_SAMPLES)
     batches = [_run_batch(call, calls) for _ in range(count)]
     walls = [batch.wall for batch in batches]
     wall = statistics.median(walls)
@@ -81,36 +78,20 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
     )
 
     if cold:
-        count = _clamp(seconds / 2 / (wall + 1e-3), _FEWEST_SAMPLES, _MOST_SAMPLES)
-        devices = [_device_seconds(call, 1, host, cold=True) for _ in range(count)]
+        count = clamp(seconds / 2 / (wall + 1e-3), _FEWEST_SAMPLES, _MOST_SAMPLES)
+        devices = [device_seconds(call, 1, host, cold=True) for _ in range(count)]
     elif wall > _LONG_CALL_SECONDS and host < wall / 10:
         devices = [batch.events for batch in batches]
     else:
         calls = min(calls, 20)
-        count = _clamp(seconds / 4 / (calls * wall), _FEWEST_SAMPLES, 15)
-        devices = [_device_seconds(call, calls, host) for _ in range(count)]
+        count = clamp(seconds / 4 / (calls * wall), _FEWEST_SAMPLES, 15)
+        devices = [device_seconds(call, calls, host) for _ in range(count)]
     device = statistics.median(devices)
 
     samples = devices if (cold or device > _PACE * host) and not other_stream else walls
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     spread = (high - low) / median if median else 0.0
     return Timing(median * 1e6, spread, wall * 1e6, host * 1e6, device * 1e6, other_stream)
-
-
-def device_microseconds(
-    call: Callable[[], object], prepare: Callable[[], object] | None, cold: bool
-) -> float:
-    """The median GPU time of a single launch. `prepare` runs before each one, and is not timed."""
-
-    def sample(calls: int) -> float:
-        if prepare:
-            prepare()
-        return _device_seconds(call, calls, _LAUNCH_SECONDS, cold)
-
-    estimate = sample(1)
-    calls = 1 if prepare or cold else _clamp(_BATCH_SECONDS / 4 / estimate, 1, 20)
-    count = _clamp(3 * _BATCH_SECONDS / (calls * (estimate + _LAUNCH_SECONDS)), _FEWEST_SAMPLES, 15)
-    return statistics.median(sample(calls) for _ in range(count)) * 1e6
 
 
 @functools.cache
@@ -123,7 +104,7 @@ def copy_bandwidth(device: int) -> float:
         source = torch.rand(min(1 << 27, free // 32), device="cuda", generator=generator)
         copy = functools.partial(torch.empty_like(source).copy_, source)
         copy()
-        seconds = statistics.median(_device_seconds(copy, 3, _LAUNCH_SECONDS) for _ in range(5))
+        seconds = statistics.median(device_seconds(copy, 3, LAUNCH_SECONDS) for _ in range(5))
     return 2 * source.nbytes / seconds
 
 
@@ -161,29 +142,3 @@ def _run_batch(call: Callable[[], object], calls: int) -> _Batch:
         events=start.elapsed_time(end) / 1e3 / calls,
         leftover=leftover,
     )
-
-
-def _device_seconds(
-    call: Callable[[], object], calls: int, host: float, cold: bool = False
-) -> float:
-    """Queue the calls while the GPU spins, so that the events see no gaps left by the host."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    if cold:
-        _evict_l2()
-    spin(calls * host + 100e-6)
-    start.record()
-    for _ in range(calls):
-        call()
-    end.record()
-    torch.cuda.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / calls
-
-
-def _evict_l2() -> None:
-    # Reading leaves clean lines. After a write, the timed call would pay for the write-back.
-    size = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    torch.empty(size, dtype=torch.float32, device="cuda").sum()
-
-
-def _clamp(value: float, low: int, high: int) -> int:
-    return max(low, min(high, round(value)))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge import tensors, winners
+from bridge import tensors
+from bridge.autotune import Measured, autotune
 from bridge.launch import TorchKernel
 from bridge.modes import state
 from bridge.rules import Rule
@@ -78,25 +79,30 @@ def tune(
 
     ground = ProvingGround(kernel, args, rule, reference)
     candidates = _candidates(kernel, macros, extras)
-    key = _key(kernel, args, device, macros | extras, cold)
-    with torch.cuda.device(device):  # Does nothing for the CPU's index.
-        if remember and (earlier := winners.recall(key)):
-            for candidate in candidates:
-                if candidate.config == earlier["config"] and _passes(candidate, ground, repeatable):
-                    candidate.microseconds = earlier["microseconds"]
-                    return Tuned([candidate], rule, remembered=True)
+
+    def restore(earlier: dict[str, Any]) -> Tuned | None:
+        for candidate in candidates:
+            if candidate.config == earlier["config"] and _passes(candidate, ground, repeatable):
+                candidate.microseconds = earlier["microseconds"]
+                return Tuned([candidate], rule, remembered=True)
+        return None
+
+    def search() -> Measured:
         _compile(candidates, device, progress)
         for candidate in _bar(candidates, "checking and timing", len(candidates), progress):
             if _passes(candidate, ground, repeatable):
                 candidate.microseconds = _time(candidate, ground, device, cold)
-
-    if all(candidate.rejected for candidate in candidates):
-        raise RuntimeError("\n  ".join([f"no {kernel.name} passed:", *rejections(candidates)]))
-    best = Tuned(candidates, rule, remembered=False)
-    if remember and best.microseconds is not None:
+        if all(candidate.rejected for candidate in candidates):
+            raise RuntimeError("\n  ".join([f"no {kernel.name} passed:", *rejections(candidates)]))
+        best = Tuned(candidates, rule, remembered=False)
         about = {"kernel": kernel.name, "card": get_device(device).name}
-        winners.remember(key, about | {"config": best.config, "microseconds": best.microseconds})
-    return best
+        record = about | {"config": best.config, "microseconds": best.microseconds}
+        return Measured(best, None if best.microseconds is None else record)
+
+    key = _key(kernel, args, device, macros | extras, cold) if remember else None
+    with torch.cuda.device(device):  # Does nothing for the CPU's index.
+        tuned: Tuned = autotune(key, restore, search)
+    return tuned
 
 
 def _device_of_launch(kernel: Kernel, args: Sequence[Any]) -> int:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from bridge.internals import is_traced
 from bridge.modes import runs_kernels
-from bridge.op.base import is_traced
 from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
 

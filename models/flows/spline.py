@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bridge.op.base import is_traced
+from bridge.internals import is_traced
 from bridge.ops.sliced_gradient import are_slices
 from bridge.ops.spline import MAX_BINS, MIN_BINS, Settings, spline_op
 

@@ -100,7 +100,8 @@ def test_a_measured_conv_is_remembered(tuning_file, monkeypatch):
     def choose(conv, conditions):
         with monkeypatch.context() as patch:
             patch.setattr(torch, "__version__", "2.11.0")
-            return tuning._recall(tuning._key(conv, conditions._replace(precision="none")))
+            key = tuning._key(conv, conditions._replace(precision="none"))
+        return tuning._restore(winners.recall(key))
 
     monkeypatch.setattr(tuning, "choose", choose)
     with torch.no_grad():

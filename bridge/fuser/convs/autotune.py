@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bridge.autotune import device_microseconds
 from cupy_kernels.reductions.ir.nodes import Shape, dense_strides
 from cupy_kernels.runtime.background import finish_all
 
@@ -21,10 +22,6 @@ from .variants import Variant, promising_variants
 # A pose must gain the first share of the time. A finish that saves memory may cost the second.
 _POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
 _SAVES_MEMORY = ("in place", "halves")
-_SAMPLES = 2
-_SAMPLE_MICROSECONDS = 2000
-# One sample is enough of a choice that takes this many times as long as the best.
-_HOPELESS = 1.5
 # How torch says that cuDNN lacks the memory, or any algorithm, for a conv.
 _REFUSALS = ("out of memory", "ALLOC_FAILED", "unable to find an engine", "NOT_SUPPORTED")
 
@@ -92,23 +89,12 @@ class ConvTuner:
                 self._times[choice] = self._time(steps)
 
     def _time(self, steps: Sequence[Step]) -> float:
-        """The least of a few samples. Calls follow each other, so a slow host counts too."""
-        run_steps(steps, dict(self._inputs))  # cuDNN picks its algorithm.
-        least = self._sample(steps, 1)
-        if least < _HOPELESS * min(self._times.values(), default=math.inf):
-            calls = math.ceil(_SAMPLE_MICROSECONDS / least)
-            least = min(self._sample(steps, calls) for _ in range(_SAMPLES))
-        return least
+        """Each timed call follows another, so a host that cannot keep up counts too."""
 
-    def _sample(self, steps: Sequence[Step], calls: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        run_steps(steps, dict(self._inputs))  # The GPU does not wait for the first timed launch.
-        start.record()
-        for _ in range(calls):
+        def call() -> None:
             run_steps(steps, dict(self._inputs))
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / calls
+
+        return device_microseconds(call, call, best=min(self._times.values(), default=math.inf))
 
     @contextlib.contextmanager
     def _if_it_can(self) -> Iterator[None]:

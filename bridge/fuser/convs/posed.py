@@ -55,7 +55,7 @@ class PosedConv:
             self.kernels.append(pose.input_plan(x_dtype, self._is_packed(x_strides, 0))[0].kernel)
         if pose.waste > 1:
             self.kernels += [plan.kernel for plan in self._mend_plans]
-        self._before, self._after = Replays(), Replays(private=2)
+        self._before, self._after = Replays(), Replays()
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         given = x.resolve_neg(), weight.resolve_neg()

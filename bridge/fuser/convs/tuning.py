@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridge import winners
-from bridge.op.base import is_traced, needs_formula
+from bridge import internals
+from bridge.autotune import Measured, autotune
 from cupy_kernels.runtime.cache import digest
 from cupy_kernels.runtime.device import get_device
 
@@ -37,16 +37,14 @@ class Conditions(NamedTuple):
 def conditions() -> Conditions | None:
     """The flags now in force, or None while convs must keep their usual pose."""
     if (
-        torch._C._get_cudnn_deterministic()
-        or torch._C._get_deterministic_algorithms()
+        internals.is_deterministic()
         or os.environ.get("CUPY_KERNELS_TUNE") == "0"
         or torch.compiler.is_compiling()
-        or is_traced()
-        or needs_formula()
+        or internals.is_traced()
+        or internals.needs_formula()
     ):
         return None
-    precision = torch._C._get_fp32_precision_getter("cuda", "conv")
-    return Conditions(precision, torch._C._get_cudnn_benchmark())
+    return Conditions(internals.conv_precision(), internals.is_cudnn_benchmark())
 
 
 def is_capturing() -> bool:
@@ -58,23 +56,25 @@ def choose(region: ConvRegion, conditions: Conditions) -> Choice | None:
     """The fastest choice, remembered or measured now. None leaves the conv as usual."""
     if region.conv.device.type != "cuda" or not _is_large(region):
         return None
-    key = _key(region, conditions)
     with _measuring, torch.cuda.device(region.conv.device):
-        if (choice := _recall(key)) or is_capturing():
-            return choice
-        began = time.perf_counter()
-        outcome = ConvTuner(region).run()
-        seconds = time.perf_counter() - began
-        if outcome is None:
-            return None
-        choice, microseconds, usual, is_complete = outcome
-        if is_complete:  # With more memory free, another may win.
-            config = {**choice.variant._asdict(), "finish": choice.finish}
-            found = {"microseconds": microseconds, "usual": usual, "seconds": seconds}
-            winners.remember(key, {"config": config, **found})
+        choice: Choice | None = autotune(
+            _key(region, conditions), _restore, lambda: _search(region)
+        )
+    return choice
+
+
+def _search(region: ConvRegion) -> Measured:
+    began = time.perf_counter()
+    outcome = None if is_capturing() else ConvTuner(region).run()
+    seconds = time.perf_counter() - began
+    if outcome is None:
+        return Measured(None, None)
+    choice, microseconds, usual, is_complete = outcome
     message = "measured %s for %.2f s: %s takes %.0f us, and the usual pose %.0f us"
     _log.info(message, region.step.label, seconds, choice, microseconds, usual)
-    return choice
+    config = {**choice.variant._asdict(), "finish": choice.finish}
+    record = {"config": config, "microseconds": microseconds, "usual": usual, "seconds": seconds}
+    return Measured(choice, record if is_complete else None)  # With more memory, another may win.
 
 
 def _size_class(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -105,9 +105,8 @@ def _outline(step: Step) -> list[Any]:
     return [step.label, *((out.dtype, (out.strides or ())[1:2] == (1,)) for out in outputs)]
 
 
-def _recall(key: str) -> Choice | None:
-    config = (winners.recall(key) or {}).get("config", {})
-    form, fold, flat, finish = map(config.get, (*Variant._fields, "finish"))
+def _restore(record: dict[str, Any]) -> Choice | None:
+    form, fold, flat, finish = map(record["config"].get, (*Variant._fields, "finish"))
     is_variant = form in (*LAYOUTS, *FORMS) and fold in FOLDS and isinstance(flat, bool)
     return (
         Choice(Variant(form, int(fold), flat), finish)

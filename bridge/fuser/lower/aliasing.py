@@ -7,8 +7,9 @@ view that is used later, a parameter, a hook or the caller.
 
 from functools import cache
 
-import torch
 from torch import fx
+
+from bridge.internals import promises_new_tensor
 
 from ..calls import SET_GRAD_MODE, first_operand, name_of, pure_name, written_by
 from .table import Kind, lowering_of
@@ -90,18 +91,7 @@ def _may_alias(node: fx.Node) -> list[fx.Node]:
 
 @cache
 def _always_allocates(name: str) -> bool:
-    """Whether torch's schemas promise a new tensor. A composite op may return its input."""
+    """Whether the op is sure to give a new tensor."""
     if name in ("matmul", "scaled_dot_product_attention", "prelu"):
         return True
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name else []
-    ops = {
-        ".".join(filter(None, (schema.name, schema.overload_name))): schema
-        for schema in schemas
-        if not schema.is_mutable
-    }
-    kernels = [name for name in ops if torch._C._dispatch_has_kernel(name)]
-    return bool(kernels) and not any(
-        torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
-        or any(result.alias_info for result in ops[name].returns)
-        for name in kernels
-    )
+    return bool(name) and promises_new_tensor(name)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.internals import conv_memory_format
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, Shape, dense_strides
 
@@ -21,14 +22,12 @@ def _eager_strides(geometry: Geometry, x: Lazy, weight: Lazy, shape: Shape) -> S
     """channels_last if an operand is, and the backend that torch would pick keeps it."""
     if not suggests_channels_last(x) and not suggests_channels_last(weight):
         return dense_strides(shape)
-    tensors = [
+    given, filters = [
         torch.empty_strided(v.shape, v.strides, dtype=x.dtype, device=x.device) for v in (x, weight)
     ]
     if isinstance(geometry.padding, str):
         geometry = geometry._replace(padding=weight.shape[2:])
-    backend = torch._C._select_conv_backend(*tensors, None, *geometry)
-    memory_format = torch._C._conv_determine_backend_memory_format(*tensors, backend)  # type: ignore[arg-type, call-arg]
-    is_last = memory_format != torch.contiguous_format
+    is_last = conv_memory_format(given, filters, *geometry) != torch.contiguous_format
     return channels_last(shape) if is_last else dense_strides(shape)
 
 

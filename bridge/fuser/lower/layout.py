@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bridge.internals import is_cudnn_enabled
 from cupy_kernels.reductions.ir.nodes import Shape, dense_strides, is_dense
 
 from .lazy import Lazy
@@ -119,7 +120,7 @@ def eager_result(prototype: Prototype, x: Lazy) -> Result:
         return Result(x.dtype)
     shape = tuple(1 if size == 1 else 2 for size in x.shape)
     strides = dense_strides(shape, dim_order(x.shape, [x.strides]))
-    settings = autocast, torch._C._get_cudnn_enabled()
+    settings = autocast, is_cudnn_enabled()
     return _ask(prototype, shape, strides, x.dtype, x.device, settings)
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge.internals import without_autocast
 from cupy_kernels.reductions.ir.nodes import Shape, dense_strides
 
 from ..errors import UnsupportedError
@@ -88,7 +89,7 @@ def _without_autocast(call: Call) -> Call:
     """The operand arrives in the dtype that the result should have."""
 
     def run(x: Tensor) -> Tensor:
-        with torch._C._DisableAutocast():
+        with without_autocast():
             return call(x)
 
     return run

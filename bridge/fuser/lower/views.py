@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from bridge.internals import parse_to
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node
 
@@ -156,7 +157,7 @@ def _copy(x: Lazy, dtype: torch.dtype, memory_format: torch.memory_format) -> La
 def to(input: Lazy, *args: Any, copy: bool = False, **kwargs: Any) -> Lazy:
     if args and isinstance(args[0], Lazy):
         args = (args[0].device, args[0].dtype, *args[1:])
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, memory_format = parse_to(*args, **kwargs)
     device = input.device if device is None else torch.empty(0, device=device).device
     dtype = dtype or input.dtype
     if device != input.device:
