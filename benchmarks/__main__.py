@@ -22,7 +22,7 @@ from .workers import run_jobs
 
 SECTIONS = (
     *("planar", "stacks", "splines", "workbench", "reductions", "scaling"),
-    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training"),
+    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training", "zoo"),
 )
 HERE = Path(__file__).parent
 

@@ -3,14 +3,17 @@
 Those of its compiler, which takes seconds to import, are in `fuser/dynamo.py`.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_KINDS = ("cuda", "cpu")
 
 # The public forms of these take the host several times as long.
 increment_version = _C._increment_version
@@ -30,10 +33,43 @@ without_autocast = _C._DisableAutocast
 parse_to = _C._nn._parse_to
 nn_functions = _C._nn
 
+_FLAGS = [
+    getattr(_C, f"_get_{name}")
+    for name in (
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "deterministic_algorithms"),
+        *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "math_sdp_enabled"),
+        *("cudnn_sdp_enabled", "cublas_allow_fp16_reduced_precision_reduction"),
+        "cublas_allow_bf16_reduced_precision_reduction",
+    )
+]
+copy_each = torch._foreach_copy_
+multiply_each = torch._foreach_mul
+
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.
 dispatch_modes = _C._len_torch_dispatch_stack
 push_dispatch_mode = _C._push_on_torch_dispatch_stack
 pop_dispatch_mode = _C._pop_torch_dispatch_stack
+
+
+# `module(...)` calls the first, unless the module's attribute of the second name is set.
+module_call = nn.Module._call_impl
+COMPILED_CALL = "_compiled_call_impl"
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The hooks that a call of ``module`` runs, the global ones too."""
+    return [getattr(module, name) for name in _HOOKS] + GLOBAL_HOOKS
+
+
+def autocast_state() -> tuple[torch.dtype | None, ...]:
+    """The autocast dtype of each device type, or nothing while autocast is off."""
+    if not is_any_autocast_enabled():
+        return ()
+    return tuple(
+        [torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in _KINDS]
+    )
 
 
 def is_traced() -> bool:
@@ -56,6 +92,22 @@ def in_forward_ad() -> bool:
 def saved_tensor_hooks() -> Any:
     """The hooks that now see what autograd saves, as a checkpoint's do, or None."""
     return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def settings() -> tuple[Any, ...]:
+    """The flags of torch that decide which kernels a call launches."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        autocast_state(),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        *[flag() for flag in _FLAGS],
+    )
 
 
 def is_deterministic() -> bool:
@@ -97,6 +149,55 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def strided_allocator(device: torch.device) -> Callable[..., Tensor]:
     """``empty_strided(shape, strides, dtype)`` on the current device, past the dispatcher."""
     return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory, which does not keep the allocator from using that again."""
+    memory = tensor.untyped_storage()
+    storage = _C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, len(memory))
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def abandon_capture(device: int, pool: tuple[int, int]) -> None:
+    """Do for the allocator what the end of a capture does not get to, if the capture broke."""
+    with contextlib.suppress(RuntimeError):  # A later torch has done it.
+        _C._cuda_endAllocateToPool(device, pool)
+        _C._cuda_releasePool(device, pool)
+
+
+@contextlib.contextmanager
+def device_waits_held_by(lock: Any) -> Iterator[None]:
+    """Make ``torch.cuda.synchronize`` and ``empty_cache`` in other threads wait for ``lock``."""
+
+    def after_lock(function: Callable[[], None]) -> None:
+        with lock:
+            function()
+
+    originals = {name: getattr(_C, name) for name in ("_cuda_synchronize", "_cuda_emptyCache")}
+    vars(_C).update({name: functools.partial(after_lock, f) for name, f in originals.items()})
+    try:
+        yield
+    finally:
+        vars(_C).update(originals)
+
+
+def saved_by_autograd(results: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The tensors that the backward pass of ``results`` reads."""
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            for name in _saved_names(node.__class__):
+                saved = getattr(node, name)
+                yield from filter(torch.is_tensor, saved if isinstance(saved, tuple) else [saved])
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    raw = [name.removeprefix("_raw_") for name in dir(kind) if name.startswith("_raw_saved_")]
+    return [name if hasattr(kind, name) else f"_{name}" for name in raw]
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

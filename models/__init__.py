@@ -1,6 +1,6 @@
 """Thin torch modules and functions over the fused kernels."""
 
-from bridge.fuser.backend import fuse_backend
+from bridge.fuser.compiled import fuse_backend
 from bridge.fuser.errors import FusionError
 
 from . import functional
@@ -14,7 +14,7 @@ from .flows.spline_libraries import fuse_splines
 from .flows.sylvester import SylvesterFlow
 from .flows.transform import FlowTransform, SplineTransform
 from .fusion.explain import explain
-from .fusion.module import fuse
+from .fusion.fuse import fuse, unfuse
 
 __all__ = [
     "AffineCoupling",
@@ -34,4 +34,5 @@ __all__ = [
     "fuse",
     "fuse_backend",
     "fuse_splines",
+    "unfuse",
 ]

@@ -45,4 +45,4 @@ def device():
 def planning_only(monkeypatch):
     """Fused chains run as formulas on a GPU too, and no kernel is compiled for them."""
     monkeypatch.setattr("bridge.ops.chain.runs_kernels", lambda tensor: False)
-    monkeypatch.setattr("bridge.fuser.program.compile_ahead", lambda steps, given: None)
+    monkeypatch.setattr("bridge.fuser.interpreter.compile_ahead", lambda steps, given: None)

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+
+from bridge.internals import nn_functions, set_grad_enabled
 
 # The answers to these depend on no element of the tensor.
 QUERIES = frozenset(
@@ -21,19 +23,12 @@ IN_PLACE_OPERATORS = frozenset(
     {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
     | {"ilshift", "irshift", "imatmul"}
 )
-SET_GRAD_MODE = "_set_grad_enabled"
-_NAMESPACES = (operator, torch, torch.special, torch.linalg, torch._C._nn, F)
-
-
-def expect_length(values: Sized, length: int) -> None:
-    """The check that Python makes in ``a, b = values``."""
-    if len(values) != length:
-        raise ValueError(f"expected {length} values to unpack, but got {len(values)}")
-
-
-def check_input(check: Callable[[Any], None], x: Any) -> None:
-    """Run a torch layer's own check of its input's shape."""
-    check(x)
+MODE_CHANGES = SET_GRAD_MODE, ENTER_AUTOCAST, EXIT_AUTOCAST = (
+    "set_grad_mode",
+    "enter_autocast",
+    "exit_autocast",
+)
+_NAMESPACES = (operator, torch, torch.special, torch.linalg, nn_functions, F)
 
 
 def cumulative_momentum(batches: torch.Tensor) -> torch.Tensor:
@@ -44,15 +39,20 @@ def cumulative_momentum(batches: torch.Tensor) -> torch.Tensor:
 @cache
 def _names() -> dict[int, str]:
     """torch's functions by identity, so that a user's own `relu` is never taken for torch's."""
-    names = {id(own): own.__name__ for own in (expect_length, check_input, cumulative_momentum)}
+    names = {id(cumulative_momentum): "cumulative_momentum"}
     for namespace in _NAMESPACES:
         for name, value in vars(namespace).items():
             if callable(value) and not name.startswith("__"):
                 names[id(value)] = name
-    names[id(torch._C._set_grad_enabled)] = SET_GRAD_MODE
-    # These take other arguments than their namesakes in torch.nn.functional.
-    for name in ("batch_norm", "instance_norm"):
+    names[id(set_grad_enabled)] = SET_GRAD_MODE
+    names[id(torch.amp.autocast_mode._enter_autocast)] = ENTER_AUTOCAST
+    names[id(torch.amp.autocast_mode._exit_autocast)] = EXIT_AUTOCAST
+    # These take other arguments, or give other results, than their namesakes in
+    # torch.nn.functional.
+    for name in ("batch_norm", "instance_norm", "adaptive_max_pool1d"):
         names[id(getattr(torch, name))] = f"aten_{name}"
+    for name in ("adaptive_max_pool2d", "adaptive_max_pool3d"):
+        names[id(getattr(nn_functions, name))] = f"aten_{name}"
     return names
 
 
@@ -79,12 +79,19 @@ def pure_name(node: fx.Node) -> str:
 def is_static(node: fx.Node) -> bool:
     """Whether the node's value follows from shapes, dtypes and devices alone."""
     name = name_of(node)
-    if name in (*QUERIES, "check_input", "expect_length"):
+    if name in QUERIES:
         return True
     if name == "type":
         return len(node.args) == 1 and not node.kwargs
-    is_python = getattr(node.target, "__module__", "") == "_operator" or name == "_assert"
+    is_python = getattr(node.target, "__module__", "") == "_operator"
     return is_python and all(operand.meta.get("static") for operand in node.all_input_nodes)
+
+
+def is_number(node: fx.Node) -> bool:
+    """Whether the node is a number that the graph is given. A float comes as a CPU tensor."""
+    is_read = all(name_of(user) == "item" for user in node.users)
+    example = node.meta.get("example")
+    return node.op == "placeholder" and (not example or (is_read and example.device.type == "cpu"))
 
 
 def first_operand(node: fx.Node) -> Any:
@@ -96,8 +103,6 @@ def written_by(node: fx.Node) -> Any:
     """The argument that the node overwrites, or None."""
     if node.meta.get("static") or node.op in ("placeholder", "get_attr", "output"):
         return None
-    if node.op == "call_module":
-        return first_operand(node) if getattr(node.meta["module"], "inplace", False) else None
     if node.kwargs.get("out") is not None:
         return node.kwargs["out"]
     name = name_of(node)
@@ -115,8 +120,8 @@ def _asks_in_place(node: fx.Node) -> bool:
 
 def function_of(node: fx.Node) -> Callable[..., Any]:
     """What to call, with the node's arguments, to run it in torch."""
-    if node.op == "call_module":
-        return node.meta["module"]
+    if "value" in node.meta:
+        return node.meta["value"] if node.op == "call_module" else lambda: node.meta["value"]
     target = node.target
     if isinstance(target, str):
         return lambda self, *args, **kwargs: getattr(self, target)(*args, **kwargs)
@@ -125,7 +130,5 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
 
 def label_of(node: fx.Node) -> str:
     """The node as a user would name it: ``cumsum in layer1.0``."""
-    if node.op == "call_module":
-        return f"{node.target} ({type(node.meta['module']).__name__})"
     name = name_of(node) or getattr(node.target, "__name__", str(node.target))
     return f"{name} in {node.meta['scope']}" if node.meta.get("scope") else name

@@ -15,16 +15,16 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from .calls import (
-    SET_GRAD_MODE,
+    MODE_CHANGES,
     first_operand,
     function_of,
+    is_number,
     label_of,
     name_of,
     pure_name,
     written_by,
 )
 from .errors import UnsupportedError
-from .intercept import has_hooks
 from .lower.layout import dense_like
 from .lower.lazy import Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
 from .lower.reductions import Extremum
@@ -71,16 +71,16 @@ def refusal(node: fx.Node) -> str:
     """Why the node stays in torch whatever its inputs are; empty if it need not."""
     if node.op in ("placeholder", "get_attr", "output") or node.meta.get("static"):
         return ""
-    if name_of(node) == SET_GRAD_MODE:
+    if name_of(node) in MODE_CHANGES or (node.meta.get("python") and name_of(node) != "item"):
         return ""
-    if node.op == "call_module":
-        module = node.meta["module"]
-        if isinstance(module, nn.SyncBatchNorm):
-            return "its statistics come from all processes"
-        return "it has a hook" if has_hooks(module) else "it has no kernel"
+    if getattr(node.target, "namespace", None) in ("cupy_kernels", "bridge"):
+        return ""  # It launches kernels by itself.
+    if issubclass(node.meta.get("layer", object), nn.SyncBatchNorm):
+        return "its statistics come from all processes"
     lowering = lowering_of(node)
     if lowering is None or (lowering.kind is Kind.TORCH and not _pads_a_conv(node)):
-        return "it has no kernel"
+        is_given = name_of(node) == "item" and is_number(node.all_input_nodes[0])
+        return "" if is_given else "it has no kernel"
     if written_by(node) is None or node.meta.get("unobserved") or _counts(node):
         return ""
     is_harmless = lowering.kind is Kind.DROPOUT
@@ -98,16 +98,14 @@ def _counts(node: fx.Node) -> bool:
     target = written_by(node)
     if pure_name(node) != "add" or node.users or node.kwargs or not isinstance(target, fx.Node):
         return False
-    value = target.meta.get("value", target.meta.get("example_value"))
-    is_counter = isinstance(value, Tensor) and value.dtype == torch.int64 and value.ndim == 0
+    is_counter = target.meta.get("example", ())[:2] == (torch.int64, 0)
     return is_counter and type(node.args[1]) is int and node.args[1] == 1
 
 
 def _reads_values_only(node: fx.Node) -> bool:
     """Whether no user of a ``max(dim)`` reads its indices."""
     return all(
-        name_of(user) in ("values", "expect_length")
-        or (name_of(user) == "getitem" and user.args[1] in (0, -2))
+        name_of(user) == "values" or (name_of(user) == "getitem" and user.args[1] in (0, -2))
         for user in node.users
     )
 
@@ -129,6 +127,9 @@ class Planner:
         self._inspected: list[int] = []
         self._forced: list[Lazy] = []
         self._counters: list[Lazy] = []
+        # For each given value, the first that shares its storage, and so stands for it below.
+        self._memory: dict[Lazy, Lazy] = {}
+        self._owners: dict[torch.UntypedStorage, Lazy] = {}
         self._read: set[Lazy] = set()
         self._written: set[Lazy] = set()
         self._unfused: list[str] = []
@@ -151,7 +152,8 @@ class Planner:
                 reason, invalid = refusal(node) or f"{type(error).__name__}: {error}", True
                 break
         lowering = lowering_of(node)
-        if reason and not (lowering and lowering.kind in (Kind.DROPOUT, Kind.CONV)):
+        is_allowed = lowering and lowering.kind in (Kind.DROPOUT, Kind.CONV)
+        if reason and not (is_allowed or node.meta.get("writes_argument")):
             self._unfused.append(f"{label_of(node)}: {reason}")
         return self._close(start, stop, reason, invalid)
 
@@ -172,8 +174,10 @@ class Planner:
             value = self._registers[register]
             self._inspected.append(register)
             if is_plain(value):
-                value = lazy_of(value)
+                memory, value = value.untyped_storage(), lazy_of(value)
+                value.exposed = node.meta.get("exposed", False)
                 self._given[value] = register
+                self._memory[value] = self._owners.setdefault(memory, value)
             elif not is_constant(value):
                 value = _OTHER
             self._values[node] = value
@@ -181,6 +185,11 @@ class Planner:
 
     def _lower(self, node: fx.Node) -> Any:
         lowering = lowering_of(node)
+        if node.meta.get("python") or not (lowering or node.meta.get("static")):
+            raise UnsupportedError(refusal(node))  # The plan then need not know its operands.
+        varies = any(source.meta.get("python") for source in node.all_input_nodes)
+        if lowering and lowering.kind is Kind.DROPOUT and varies:
+            raise UnsupportedError("its probability changes from call to call")
         operands = pytree.tree_leaves([self._value(operand) for operand in node.all_input_nodes])
         tensors = [operand for operand in operands if isinstance(operand, Lazy)]
         is_python = node.meta.get("static") or name_of(node) in ("getitem", "values", "indices")
@@ -193,7 +202,7 @@ class Planner:
         reason = refusal(node)
         if lowering is None or (reason and written_by(node) is not None):
             raise UnsupportedError(reason)
-        if self._written.intersection(tensors):
+        if self._written.intersection(map(self._memory.get, tensors)):
             raise _ConflictError
         if _counts(node) and args[0].role is Role.GIVEN:
             self._write(args[:1])
@@ -219,14 +228,16 @@ class Planner:
             if not isinstance(value, Lazy) or value in tensors:
                 continue
             self._write(value.writes)
+            value.exposed = node.meta.get("exposed", False)
             if value.forced:
                 self._forced.append(value)
             if value.label:  # A conv's bias.
                 value = value.operands[0]
             value.label = pure_name(node) if value.build else label_of(node)
-        self._read.update(tensors)
+        self._read.update(self._memory.get(tensor, tensor) for tensor in tensors)
 
     def _write(self, targets: Sequence[Lazy]) -> None:
+        targets = [self._memory.get(target, target) for target in targets]
         if self._read.intersection(targets):
             raise _ConflictError
         self._written.update(targets)

@@ -1,254 +1,192 @@
-"""Call a module through a trace that is still true of it, or else child by child."""
+"""Runs a call through a capture whose guards hold, or else as it is written, child by child."""
 
-import inspect
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+import re
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
-from bridge.internals import needs_formula, saved_tensor_hooks
+from bridge.internals import is_traced, module_call, needs_formula, saved_tensor_hooks
 
-from .calls import label_of
-from .capture import NeedsShapesError, autocast_state, capture
-from .errors import UntraceableError
-from .intercept import has_hooks, module_calls
-from .layers import is_opaque
-from .planner import Numbers, refusal
-from .program import Program, refuse
-from .signature import flatten, is_constant, signature
-from .steps import Observer, Step
-from .watch import Watch
+from .children import calls_of_modules
+from .compiled import Options, compile_graph
+from .dynamo import Call, Captured, Guards, Tracer
+from .errors import CaptureError, refuse
+from .explain import report
+from .obstacles import hook_in, obstacle_in
+from .planner import Numbers
 
-# Enough for training and evaluation, with and without gradients, at several shapes.
-_MAX_TRACES = 32
+# Enough for training and evaluation, with and without gradients, at several ranks and dtypes.
+_MOST_CAPTURES = 32
+# If one guard fails in this many calls in a row, the next capture would not serve twice either.
+_MOST_MISSES = 8
 
 
-@dataclass
-class Trace:
-    """The outcome of tracing, and the conditions under which it holds.
+class Capture(NamedTuple):
+    """A function that stands for a call while the guards hold."""
 
-    Attributes:
-        call: the arguments' nesting and constants, the grad mode and autocast.
-        watch: the module's Python state; None if any state will do.
-        hooked: the names of the submodules that have hooks.
-        program: None if the module runs child by child, for `reason`.
-        result: how the program's outputs nest; None for a lone value.
-        shapes: the signatures of all tensors, if the forward branched on a shape.
-    """
-
-    call: Hashable
-    watch: Watch | None
-    hooked: list[str]
-    program: Program | None = None
-    result: pytree.TreeSpec | None = None
-    shapes: list[Hashable] | None = None
-    reason: str = ""
-
-    def holds(self, call: Hashable, tensors: Sequence[Tensor]) -> bool:
-        """Whether this trace may serve a call."""
-        if self.call != call:
-            return False
-        if self.program and self.shapes and self.shapes != _shapes(tensors, self.program):
-            return False
-        return self.watch is None or self.watch.unchanged()
-
-
-def _shapes(tensors: Sequence[Tensor], program: Program) -> list[Hashable]:
-    return [(signature(t), t.requires_grad) for t in (*tensors, *program.attributes)]
+    guards: Guards
+    run: Callable[..., Any]
 
 
 class Runner:
-    """Runs one module fused.
+    """The captures of one module, method or function. It holds none of them."""
 
-    Args:
-        root: the runner of the module that was given to `fuse`, if this is one of its children.
-            A child's in-place writes must reach its parent, so only the root protects its inputs.
-    """
-
-    # Code that torch.compile traces can hand over a string, but not an object.
-    by_id: ClassVar["WeakValueDictionary[str, Runner]"] = WeakValueDictionary()
-
-    def __init__(
-        self, module: nn.Module, strict: bool, tune: bool, root: "Runner | None" = None
-    ) -> None:
-        self.module, self.strict, self.tune = module, strict, tune
-        self.observe: Observer | None = None
-        self.compiled: list[object] = []  # What torch.compile's graphs of this module refer to.
-        self.id = hex(id(self))
-        Runner.by_id[self.id] = self
-        self._parent = root
-        self._traces: list[Trace] = []
+    def __init__(self, options: Options, family: "Family") -> None:
+        self.options, self._family = options, family
+        self._tracer, self._capturing = Tracer(), threading.RLock()
+        self._captures: list[Capture] = []
+        self._failures: dict[Hashable, str] = {}
+        self._misses: list[str] = []
         self._numbers: Numbers = {}
-        self._children: dict[int, Runner] = {}
 
-    @property
-    def _root(self) -> "Runner":
-        return self._parent or self
-
-    def forget(self) -> None:
-        """Drop the traces, and with them the tensors that they hold."""
-        self._traces, self._children = [], {}
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, call: Call) -> Any:
         if needs_formula():
-            return self._in_torch(args, kwargs)
-        trace, tensors = self.find(args, kwargs)
-        program = trace.program
-        if program is None:
-            self.report(trace.reason)
-            try:
-                result = self._root.by_children(self.module, *args, **kwargs)
-            except BaseException:
-                # Tracing may have failed only because this input is bad.
-                self._traces = [other for other in self._traces if other is not trace]
-                raise
+            reason = "it runs under torch.func, forward-mode AD or torch.jit.trace"
+            self.fall_back(call, reason, "")
+            return _plainly(call)
+        try:
+            capture = self._find(call)
+        except CaptureError as error:
+            failure = CaptureError(str(error), error.raised)  # Without the frames of the trace.
         else:
-            leaves = program.run([*tensors, *program.attributes], self._root.observe)
-            result = pytree.tree_unflatten(leaves, trace.result) if trace.result else leaves[0]
-        ran_python = program is None or program.calls_modules
-        if ran_python and trace.watch and not trace.watch.unchanged():
-            self._stop_tracing(trace, self._trace(trace.call, args, kwargs, tensors))
+            return capture.run(*call)
+        consequence = "; the modules that it calls are fused one by one"
+        if not failure.raised:
+            self.fall_back(call, str(failure), consequence)
+            return self._family.as_written(call)
+        result = self._family.as_written(call)
+        self._failures[_kind_of(call)] = str(failure)
+        self.fall_back(call, str(failure), consequence)
         return result
 
-    def _stop_tracing(self, trace: Trace, now: Trace) -> None:
-        """The call itself changed what the forward can read, so no trace would serve twice."""
-        if trace.hooked != now.hooked:  # Unless it was a hook for one call, as a lazy layer's is.
-            return
-        was_stale = trace.program and not (now.program and now.program.text == trace.program.text)
-        trace.reason = trace.reason or "a hook changes Python state that the forward can reach"
-        trace.watch = trace.program = None
-        if was_stale:
-            raise RuntimeError(
-                f"a hook changed an attribute that {type(self.module).__name__}.forward reads, "
-                "after fuse() had read it. Later calls are fused child by child, and are right."
-            )
+    def fall_back(self, call: Call, reason: str, consequence: str) -> None:
+        """Say, or under `strict` raise, that the call's own operations stay in torch."""
+        label = label_of(call)
+        if report.lines is not None:
+            report.in_torch(label, reason + consequence)
+        elif self.options.strict:
+            raise refuse([f"{label}: {reason}"])
+        elif (cause := re.sub(r"its submodule \S+|^it\b", "", reason)) not in self._family.warned:
+            self._family.warned.add(cause)
+            warnings.warn(f"fuse: {label} runs in eager torch: {reason}{consequence}", stacklevel=2)
 
-    def _in_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.strict:
-            raise refuse(["everything, under torch.func, forward-mode AD or torch.jit.trace"])
-        with module_calls.to(None):
-            return self.module(*args, **kwargs)
+    def trace(self, call: Call, nested: bool = False) -> tuple[Captured, Callable[..., Any] | None]:
+        """A new capture, and the function of its graph. Raises `CaptureError`."""
+        captured = (Tracer() if nested else self._tracer).capture(call, nested)
+        if captured.graph is None:
+            return captured, None
+        if obstacle := obstacle_in(captured.graph, captured.code, captured.cached):
+            raise CaptureError(obstacle)
+        options = self.options._replace(graphs=False) if nested else self.options
+        return captured, compile_graph(captured.graph, options, self._numbers)
 
-    def report(self, reason: str) -> None:
-        """Say, or under `strict` raise, that the module's own forward stays in torch."""
-        label = type(self.module).__name__
-        if self.strict:
-            raise refuse([f"the forward of {label}: {reason}"])
-        if observe := self._root.observe:
-            consequence = "; its children are fused one by one" if self.module._modules else ""
-            observe(Step(self.module, (), (), f"the forward of {label}", reason + consequence), ())
+    def _find(self, call: Call) -> Capture:
+        if torch.compiler.is_exporting() or is_traced():  # The tensors are fake, and come once.
+            check_hooks(call)
+            captured, graph = self.trace(call, nested=True)
+            return Capture(captured.guards, captured.link(graph))
+        captures = self._captures
+        for capture in captures:
+            if capture.guards.hold(call):
+                if capture is not captures[0]:
+                    self._captures = [capture, *(c for c in captures if c is not capture)]
+                self._misses = []
+                return capture
+        check_hooks(call)
+        with self._capturing:
+            return self._capture(call) if captures is self._captures else self._find(call)
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Sequence[Tensor]]:
-        """The trace for these arguments, made now if need be, and the tensors among them."""
-        tensors: Sequence[Tensor] = args
-        arguments: Hashable = len(args)
-        if kwargs or not all(type(arg) is Tensor for arg in args):
-            leaves, nesting = flatten((args, kwargs))
-            tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-            if kwargs or len(tensors) != len(args) or not all(map(torch.is_tensor, args)):
-                arguments = (
-                    nesting,
-                    *(repr(v) if is_constant(v) else torch.is_tensor(v) for v in leaves),
-                )
-        call = arguments, torch.is_grad_enabled(), autocast_state()
-        traces = self._traces
-        for trace in traces:
-            if trace.holds(call, tensors):
-                if trace is not traces[0]:
-                    self._traces = [trace, *(other for other in traces if other is not trace)]
-                return trace, tensors
-        trace = self._trace(call, args, kwargs, tensors)
-        # A trace of tensors that the module no longer has would only keep them in memory.
-        assert trace.watch is not None
-        owned = trace.watch.tensors.keys()
-        kept = [old for old in traces if not old.watch or old.watch.tensors.keys() == owned]
-        self._traces = [trace, *kept][:_MAX_TRACES]
-        return trace, tensors
-
-    def _trace(self, call: Hashable, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Trace:
-        watch = Watch(self.module)
-        hooked = [name for name, module in self.module.named_modules() if has_hooks(module)]
-        leaves, nesting = flatten((args, kwargs))
+    def _capture(self, call: Call) -> Capture:
+        kind = _kind_of(call)
+        if self._captures and kind not in self._failures and not self.options.strict:
+            failed = self._captures[0].guards.failure(call)
+            same = re.sub(r"[\d.]+", "", failed)
+            self._misses = [*(miss for miss in self._misses if miss == same), same]
+            if len(self._misses) >= _MOST_MISSES:
+                self._failures[kind] = f"what it reads changes in every call ({failed})"
+        if kind in self._failures:
+            raise CaptureError(self._failures[kind])
         try:
-            self._check_traceable(leaves)
-            graph, result, specialized = capture(self.module, leaves, nesting, watch)
-        except UntraceableError as error:
-            return Trace(call, watch, hooked, reason=str(error))
-        program = Program(
-            graph,
-            strict=self.strict,
-            protect_inputs=self._root is self,
-            numbers=self._numbers,
-            tune=self.tune,
-            call_module=self._root.by_children,
-        )
-        shapes = _shapes(tensors, program) if specialized else None
-        return Trace(call, watch, hooked, program, None if result.is_leaf() else result, shapes)
+            captured, graph = self.trace(call)
+        except CaptureError as error:
+            if not error.raised:
+                self._failures[kind] = str(error)
+            raise
+        capture = Capture(captured.guards, captured.link(graph))
+        self._captures = [capture, *self._captures][:_MOST_CAPTURES]
+        return capture
 
-    def _check_traceable(self, leaves: Sequence[Any]) -> None:
-        if has_hooks(self.module):
-            raise UntraceableError("it has a hook")
-        if is_opaque(self.module):
-            raise UntraceableError("it has no kernel")
-        if any(
-            "__call__" in vars(cls) for cls in type(self.module).__mro__ if cls is not nn.Module
-        ):
-            raise UntraceableError("it defines __call__")
-        for leaf in leaves:
-            if not isinstance(leaf, Tensor) and not is_constant(leaf):
-                raise UntraceableError(f"it takes a {type(leaf).__name__}")
 
-    def check_strict(self) -> None:
-        """Raise now for what would stay in torch on any input. The rest is found at the call."""
-        parameters = inspect.signature(self.module.forward).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        required = [p for p in named if p.default is p.empty]
-        if not required or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in required):
-            return
-        leaves, nesting = flatten((tuple(torch.empty(0) for _ in required), {}))
-        try:
-            self._check_traceable(leaves)
-            graph = capture(self.module, leaves, nesting, Watch(self.module), real=False).graph
-        except NeedsShapesError:
-            return
-        except UntraceableError as error:
-            # Further arguments need not be tensors, so they may be what the trace failed on.
-            return self.report(str(error)) if len(required) == 1 else None
-        nodes = Program(graph, strict=True, protect_inputs=True, numbers={}).nodes
-        reached = {nodes[0]}
-        for node in nodes:
-            if len(required) == 1 or reached.intersection(node.all_input_nodes):
-                reached.add(node)
-        unfused = [f"{label_of(n)}: {why}" for n in nodes if n in reached and (why := refusal(n))]
-        if unfused:
-            raise refuse(unfused)
+class Family:
+    """What the runners of one fused object share: those of its children, and their warnings."""
 
-    def by_children(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the module's own Python, with each child that it calls fused by itself."""
-        hooks = saved_tensor_hooks()
+    def __init__(self, options: Options) -> None:
+        self.warned: set[str] = set()
+        self._options = options._replace(strict=False)
+        self._children: WeakKeyDictionary[nn.Module, Runner] = WeakKeyDictionary()
+
+    def as_written(self, call: Call) -> Any:
+        """Run the call's own Python, with each module that it calls fused by itself."""
+        hooks, owner = saved_tensor_hooks(), module_of(call)
 
         def call_child(child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            runner = self._children.get(child)
+            if runner is None:
+                runner = self._children[child] = Runner(self._options, self)
+                # A module that is made anew in each call is not worth a capture.
+                if owner is None or not any(child is member for member in owner.modules()):
+                    runner = None
             # A checkpoint runs its part again in backward, unfused: it must save the same tensors.
-            runner = self._child(child) if saved_tensor_hooks() == hooks else None
-            if runner is None or child is module:
-                return module_calls.original(child, *args, **kwargs)
-            return runner(args, kwargs)
+            if runner is None or child is owner or saved_tensor_hooks() != hooks:
+                return module_call(child, *args, **kwargs)
+            has_own_call = type(child).__call__ is not nn.Module.__call__  # It has run by now.
+            call = Call(module_call if has_own_call else call_module, (child,), args, kwargs)
+            with calls_of_modules(None):
+                return runner(call)
 
-        handler: Callable[..., Any] | None = call_child
-        if is_opaque(module) or not module._modules:
-            handler = None
-        with module_calls.to(handler):
-            return module(*args, **kwargs)
+        with calls_of_modules(call_child):
+            return _plainly(call)
 
-    def _child(self, module: nn.Module) -> "Runner | None":
-        if id(module) not in self._children:
-            members = {id(member) for member in self.module.modules()}
-            if id(module) not in members or type(module).__call__ is not nn.Module.__call__:
-                return None
-            self._children = {key: child for key, child in self._children.items() if key in members}
-            self._children[id(module)] = Runner(module, strict=False, tune=self.tune, root=self)
-        return self._children[id(module)]
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The function of a `Call` of a module as a whole, with its hooks."""
+    return module(*args, **kwargs)
+
+
+def _plainly(call: Call) -> Any:
+    return call.function(*call.bound, *call.args, **call.kwargs)
+
+
+def module_of(call: Call) -> nn.Module | None:
+    """The module whose forward or method is called."""
+    return call.bound[0] if call.bound and isinstance(call.bound[0], nn.Module) else None
+
+
+def _is_whole(call: Call) -> bool:
+    return call.function in (call_module, module_call)
+
+
+def label_of(call: Call) -> str:
+    name = getattr(call.function, "__name__", type(call.function).__name__)
+    if not call.bound:
+        return name
+    return f"the {'forward' if _is_whole(call) else name} of {type(call.bound[0]).__name__}"
+
+
+def check_hooks(call: Call) -> None:
+    """Raise `CaptureError` if the call may run a hook."""
+    module = module_of(call)
+    if module is not None and (reason := hook_in(module, _is_whole(call))):
+        raise CaptureError(reason)
+
+
+def _kind_of(call: Call) -> tuple[Any, ...]:
+    """A call that cannot be captured is not tried again with arguments of the same kinds."""
+    values = (*call.args, *call.kwargs.values())
+    kinds = [value if isinstance(value, bool) else type(value) for value in values]
+    return torch.is_grad_enabled(), getattr(module_of(call), "training", None), *call.kwargs, *kinds

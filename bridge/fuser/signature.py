@@ -1,18 +1,18 @@
-"""What a trace or a plan may assume about a value, as a key."""
+"""What a plan may assume about a value, as a key."""
 
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils import _pytree as pytree
 
+from bridge import tensors
 from bridge.tensors import PLAIN
 
+from .dynamo import TRACED_TENSORS
+
 # torch.compile runs a plan on the traced kinds.
-_PLAIN_OR_TRACED = PLAIN | {FakeTensor, FunctionalTensor}
+_PLAIN_OR_TRACED = PLAIN | TRACED_TENSORS
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout)
 _STRIDED = torch.strided
 
@@ -37,12 +37,7 @@ def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def signature(value: Any) -> Hashable:
     """All that a plan knows of `value`."""
     if type(value) in PLAIN and value.layout is _STRIDED and not value.is_nested:
-        return value.shape, value.stride(), value.dtype, value.device
+        return tensors.signature(value)
     if is_plain(value):
-        return *geometry(value), value.dtype, value.device
+        return *geometry(value), value.dtype, value.device, 0
     return repr(value) if is_constant(value) else None
-
-
-def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
-    """The leaves of nested tuples, lists and dicts, and how they nest. A shape is one leaf."""
-    return pytree.tree_flatten(tree, is_leaf=lambda value: isinstance(value, torch.Size))

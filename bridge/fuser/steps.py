@@ -71,10 +71,12 @@ def freeing(steps: Sequence[Step], is_dead: Callable[[int], bool]) -> list[Step]
     return result[::-1]
 
 
-def executor_of(chain: Chain, private: tuple[int, ...] = ()) -> Executor:
+def executor_of(
+    chain: Chain, private: tuple[int, ...] = (), exposed: tuple[int, ...] = ()
+) -> Executor:
     """The one executor of all chains that equal this."""
-    executor = Executor(chain, private)
-    return _executors.setdefault((executor.key, private), executor)
+    executor = Executor(chain, private, exposed)
+    return _executors.setdefault((executor.key, private, exposed), executor)
 
 
 def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Step]:
@@ -89,7 +91,9 @@ def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Ste
             if read in made and readers[read] == 1 and read not in kept
         )
         if private and isinstance(step.function, Executor):
-            step = step._replace(function=executor_of(step.function.chain, private))
+            step = step._replace(
+                function=executor_of(step.function.chain, private, step.function.exposed)
+            )
         result.append(step)
     return result
 

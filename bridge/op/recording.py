@@ -22,11 +22,11 @@ class Recording:
 
     def __enter__(self) -> Self:
         push_dispatch_mode(self)
-        state.recorded = self.launches
+        self._outer, state.recorded = state.recorded, self.launches
         return self
 
     def __exit__(self, *error: object) -> None:
-        state.recorded = None
+        state.recorded = self._outer
         pop_dispatch_mode(None)
 
     def __torch_dispatch__(

@@ -131,7 +131,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
     def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
         """Return the results of a replay, if one fits."""
-        if not _is_watched():
+        if not is_watched():
             for likeness, replay in self.get(key, ()):
                 if replay and (starts := likeness.addresses(inputs)):
                     if not replay.stale:
@@ -148,7 +148,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         """
         if results := self.repeat(key, inputs):
             return results
-        if _is_watched():
+        if is_watched():
             return function(*args)
         known = self.get(key)
         if known is None:
@@ -172,7 +172,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         return results
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Observers must see each launch, and a dispatch mode each allocation."""
     return bool(observers or internals.dispatch_modes())
 

@@ -37,10 +37,13 @@ class Executor:
     """A chain as a differentiable function of its inputs. Keep it: it caches its launch plans.
 
     The caller promises that nothing else holds the inputs `private`, so results may overwrite them.
+    The inputs `exposed` may change before backward, which therefore reads copies of them.
     """
 
-    def __init__(self, chain: Chain, private: tuple[int, ...] = ()) -> None:
-        self.chain, self.private = chain, private
+    def __init__(
+        self, chain: Chain, private: tuple[int, ...] = (), exposed: tuple[int, ...] = ()
+    ) -> None:
+        self.chain, self.private, self.exposed = chain, private, exposed
         self.key = serialize.dumps(chain)
         self._is_empty = any(node.numel == 0 for node in chain.nodes)
         self._ops: dict[object, ChainOp] = {}
@@ -54,7 +57,11 @@ class Executor:
         if needs_formula():
             return evaluate(self.chain, tensors)
         tensors = tuple([t.resolve_neg() if t.is_neg() else t for t in tensors])
-        return tuple(self._op(tensors, tensors[0].device).directly(tensors, ()))
+        op = self._op(tensors, tensors[0].device)
+        if self.exposed and op.needs and (copied := set(self.exposed).intersection(op.reads or ())):
+            tensors = tuple([t.clone() if i in copied else t for i, t in enumerate(tensors)])
+            op = self._op(tensors, tensors[0].device)
+        return tuple(op.directly(tensors, ()))
 
     def prepare(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         """Plans a call whose inputs on `device` are like these meta tensors, and its backward.
@@ -89,7 +96,8 @@ class Executor:
         found = list(map(signature, tensors))
         if tensors[0].is_meta:
             found = [(shape, strides, dtype, device, 0) for shape, strides, dtype, _, _ in found]
-        key = (*found, *needs) if any(needs) else tuple(found)
+        needs = needs if any(needs) else []
+        key = (*found, *needs)
         op = self._ops.get(key)
         if op is None:
             self._check(tensors)

@@ -15,6 +15,8 @@ from .signature import Signature
 from .source import Define, Program, Source, assemble
 
 _live: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
+# The kernels that `refresh` has made compile anew, counted: what recorded a launch must compare it.
+edits = [0]
 
 
 class Kernel:
@@ -137,6 +139,7 @@ def refresh() -> list[Kernel]:
             if kernel._build and kernel._assemble() != kernel._build.program:
                 kernel._build = None
                 stale.append(kernel)
+                edits[0] += 1
         except FileNotFoundError:
             continue  # A kernel outlives its file.
     return stale

@@ -40,6 +40,22 @@ def fuse_splines(flow: Module) -> Module:
     return flow
 
 
+def unfuse_splines(layer: Any) -> None:
+    """Undo what `fuse_splines` did to this one layer, if anything."""
+    for name, value in list(vars(layer).items()):
+        ours = value.func if isinstance(value, partial) else None
+        if ours in _NFLOWS_METHODS.values():
+            del vars(layer)[name]
+        elif ours in _ZUKO_SPLINES.values():
+            from zuko.flows.spline import CircularRQSTransform, MonotonicRQSTransform
+
+            theirs = MonotonicRQSTransform if ours is zuko_spline else CircularRQSTransform
+            layer.univariate = partial(theirs, **value.keywords)
+            if len(layer.shapes) == 1:
+                bins = (layer.shapes[0][0] + 1) // 3
+                layer.shapes = [(bins,), (bins,), (bins - 1,)]
+
+
 def _origin(thing: Any) -> tuple[str, str]:
     """Name a class or function by package and name, so that neither library has to be imported."""
     package = (getattr(thing, "__module__", None) or "").partition(".")[0]

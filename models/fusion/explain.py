@@ -8,40 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from bridge.fuser.describe import describe
-from bridge.fuser.runner import Runner
-from bridge.fuser.watch import Watch
+from bridge.fuser.call import fused_call_of
+from bridge.fuser.explain import report
 
-from .module import Fused
+from .fuse import check_fusable, fuse
 
 
-def explain(module: nn.Module, /, *inputs: Any, source: bool = False, **keywords: Any) -> str:
+def explain(module: Any, /, *inputs: Any, source: bool = False, **keywords: Any) -> str:
     """The plan of ``fuse(module)`` for these inputs, one line for each step.
 
     The module runs once, so its hooks fire. Its buffers, its attributes, the
     inputs and the random generators are left as they were.
 
     Args:
-        module: a module, fused or not.
+        module: a module, a function or a bound method, fused or not.
         source: also show the CUDA source of each generated kernel.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"explain takes a torch.nn.Module, not a {type(module).__name__}")
-    original, tune = module, True
-    if isinstance(module, Fused):
-        original, tune = module._original, module._runner.tune
-    lines = [f"{type(original).__name__}:"]
-    runner = Runner(original, strict=False, tune=tune)
-    runner.observe = lambda step, values: lines.extend(describe(step, values, source))
+    check_fusable("explain", module)
+    call = fused_call_of(getattr(module, "forward", module))
+    if call is None:
+        return explain(fuse(module), *inputs, source=source, **keywords)
+    function, bound = call.target()
+    title = type(bound[0]).__name__ if bound else getattr(function, "__name__", "function")
     args, kwargs = pytree.tree_map_only(Tensor, _copy, (inputs, keywords))
-    devices = {
-        t.device
-        for t in (*pytree.tree_leaves((args, kwargs)), *module.parameters())
-        if isinstance(t, Tensor) and t.is_cuda
-    }
-    with torch.random.fork_rng(devices), _state_kept(original):
-        runner(args, kwargs)
-    return "\n".join(lines)
+    owner = nn.ModuleList(m for m in (*bound, *inputs) if isinstance(m, nn.Module))
+    tensors = [*pytree.tree_leaves((args, kwargs)), *owner.parameters()]
+    devices = {t.device for t in tensors if isinstance(t, Tensor) and t.is_cuda}
+    with torch.random.fork_rng(devices), _state_kept(owner), report.taken(source) as lines:
+        module(*args, **kwargs)
+    return "\n".join([f"{title}:", *lines])
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -50,12 +45,16 @@ def _copy(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _state_kept(module: nn.Module) -> Iterator[None]:
-    watch = Watch(module)
+    """A lazy layer does get its weights."""
+    tables = [vars(m) for m in module.modules() if not hasattr(m, "_initialize_hook")]
+    tables += [value for table in tables for value in table.values() if type(value) in (dict, list)]
+    contents = [table.copy() for table in tables]
     buffers = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
     try:
         yield
     finally:
-        if not watch.unchanged():
-            watch.restore()
-        for buffer, saved in buffers:
-            buffer.data.copy_(saved)
+        for table, saved in zip(tables, contents, strict=True):
+            table.clear()
+            (table.extend if isinstance(table, list) else table.update)(saved)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)

@@ -1,13 +1,11 @@
-"""`fuse`, and the module that it returns."""
+"""The module that `fuse` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import torch
 from torch import nn
 
-from bridge.fuser.capture import is_tracing
-from bridge.fuser.runner import Runner
+from bridge.fuser.call import FusedCall, Options
 
 _FORMAT = 1
 # The wrapper holds the original's own tables, so neither can ever be out of date.
@@ -18,59 +16,26 @@ _SHARED = (
 )
 
 
-def fuse(module: nn.Module, strict: bool = False, *, tune: bool = True) -> nn.Module:
-    """Return a module that computes what `module` does, with what surrounds its convs fused.
-
-    Convs run in torch, in a pose that suits them. Biases, activations, pools, reductions and norms
-    run in generated kernels, in as few passes over memory as they allow. The rest stays in torch.
-    The result shares the original's parameters, buffers, children and attributes, under the same
-    ``state_dict`` keys, and follows any later change to them.
-
-    Args:
-        module: any module. It is not changed.
-        strict: raise `FusionError` if anything but a conv, a view or dropout stays in torch:
-            here if that shows without inputs, else at the call.
-        tune: on a GPU and without gradients, measure the ways to pose each large conv, once for
-            each size class, and remember the fastest on disk.
-    """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"fuse takes a torch.nn.Module, not a {type(module).__name__}")
-    fused = Fused(module, strict, tune)
-    if strict:
-        fused._runner.check_strict()
-    return fused
-
-
-def _forward_of(runner: Runner) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            from bridge.fuser.compiling import call_compiled
-
-            return call_compiled(runner, args, kwargs)
-        if is_tracing():
-            return runner.module(*args, **kwargs)
-        return runner(args, kwargs)
-
-    # torch.compile limits the recompilations of each code object, so modules must not share one.
-    forward.__code__ = forward.__code__.replace()
-    return forward
-
-
 class Fused(nn.Module):
     """A second way to call a module. Whatever is not about calling goes to the original."""
 
     _original: nn.Module
-    _runner: Runner
+    _calls: dict[str, FusedCall]
+    _options: Options
 
-    def __init__(self, module: nn.Module, strict: bool, tune: bool) -> None:
+    def __init__(self, module: nn.Module, options: Options, methods: Sequence[str]) -> None:
         super().__init__()
         del vars(self)["training"]
-        self._wrap(module, strict, tune)
+        self._wrap(module, options, methods)
 
-    def _wrap(self, module: nn.Module, strict: bool, tune: bool) -> None:
+    def _wrap(self, module: nn.Module, options: Options, methods: Sequence[str]) -> None:
+        calls = {name: FusedCall(module, name, options) for name in methods}
         vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self).update(_original=module, _runner=Runner(module, strict, tune))
-        vars(self)["forward"] = _forward_of(self._runner)
+        vars(self).update(_original=module, _calls=calls, _options=options, **calls)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Unless it is among the fused methods, the original's call."""
+        return self._original(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original" not in self.__dict__:
@@ -112,7 +77,8 @@ class Fused(nn.Module):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._runner.forget()
+        for call in self._calls.values():
+            call.forget()
         self._original._apply(*args, **kwargs)
         return self
 
@@ -129,18 +95,19 @@ class Fused(nn.Module):
 
     def _replicate_for_data_parallel(self) -> "Fused":
         replica = self._original._replicate_for_data_parallel()
-        return Fused(replica, self._runner.strict, self._runner.tune)
+        return Fused(replica, self._options, list(self._calls))
 
     def __getstate__(self) -> dict[str, Any]:
+        made_anew = (*_SHARED, *self._calls, "_calls", "_options")
         state = {
-            name: value for name, value in super().__getstate__().items() if name not in _SHARED
+            name: value for name, value in super().__getstate__().items() if name not in made_anew
         }
-        del state["forward"]
-        return state | {"_runner": (_FORMAT, self._runner.strict, self._runner.tune)}
+        return state | {"_runner": (_FORMAT, *self._options), "_methods": list(self._calls)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        version, strict, tune = (*state["_runner"], True)[:3]  # `tune` may be left out.
+        version, *options = state.pop("_runner")  # Options that are left out have their defaults.
         if version != _FORMAT:
             raise ValueError(f"this fused module was saved in format {version}, not {_FORMAT}")
+        methods = state.pop("_methods", ["forward"])
         vars(self).update(state)
-        self._wrap(self._original, strict, tune)
+        self._wrap(self._original, Options(*options), methods)

@@ -1,9 +1,10 @@
 """A fused module does what its forward does, however that is written."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
+import logging
 import math
 import queue
 import random
@@ -39,7 +40,7 @@ def assert_runs_alike(function, *, whole, **parts):
         assert results[0].requires_grad == results[1].requires_grad
     chains, in_torch = steps(eager, x)
     assert chains
-    assert whole != any("children are fused one by one" in line for line in in_torch), in_torch
+    assert whole != any("fused one by one" in line for line in in_torch), in_torch
     return fused, eager
 
 
@@ -104,12 +105,25 @@ def branches_after_an_unknown_op(m, x):
     return y / math.sqrt(y.shape[1]) if y.requires_grad else y
 
 
+def handles_a_missing_key(m, x):
+    try:
+        with torch.no_grad():
+            return m.conv(x) * {}["gain"]
+    except (KeyError, AttributeError):
+        return m.conv(x)
+    finally:
+        x = None
+
+
 WHOLE = {
     "no_grad": without_gradients,
     "write under no_grad": writes_without_gradients,
     "shapes of unknown ops": branches_after_an_unknown_op,
     "NumPy numbers": lambda m, x: (np.sqrt(2) * m.conv(x)).sum(np.int64(1)) / np.sqrt(x.size(2)),
     "shapes": branches_on_shapes,
+    "item": lambda m, x: m.conv(x) * x.max().item(),
+    "type": lambda m, x: m.conv(x) * (2 if type(x) is torch.Tensor and not callable(x) else 3),
+    "errors that fake tensors foresee": handles_a_missing_key,
     "types": branches_on_types,
     "alias": writes_through_an_alias,
     "through a view": writes_through_a_view,
@@ -147,8 +161,8 @@ def swallows_errors(m, x):
 
 
 @functools.cache
-def cached_ones(size):
-    return torch.ones(size, device=PLACE)
+def cached_noise(size):
+    return torch.randn(size, device=PLACE)
 
 
 class Negated(torch.autograd.Function):
@@ -156,31 +170,85 @@ class Negated(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: -grad)
 
 
+def falls_back_on_an_error(m, x):
+    try:
+        scale = torch.linalg.cholesky(-x.new_ones(1, 1))
+    except (KeyError, torch.linalg.LinAlgError):
+        scale = 2
+    return m.conv(x) * scale
+
+
+def suppresses_an_error(m, x):
+    scale = 2
+    with contextlib.suppress(RuntimeError):
+        scale = torch.linalg.cholesky(-x.new_ones(1, 1))
+    return m.conv(x) * scale
+
+
+@contextlib.contextmanager
+def forgiving():
+    try:
+        yield
+    except:  # noqa: E722
+        return
+
+
+def forgives_an_error(m, x):
+    scale = 2
+    with forgiving():
+        scale = torch.linalg.cholesky(-x.new_ones(1, 1))
+    return m.conv(x) * scale
+
+
 BY_CHILDREN = {
     "values": lambda m, x: m.conv(x) if x.sum() > 0 else -m.conv(x),
-    "item": lambda m, x: m.conv(x) * x.max().item(),
-    "state": counts_its_calls,
     "except": swallows_errors,
-    "random": lambda m, x: m.conv(x) * random.random(),
-    "iterator": lambda m, x: m.conv(x) * next(m.scales),
-    "cache": lambda m, x: m.conv(x) + cached_ones(1),
-    "type": lambda m, x: m.conv(x) * (2 if type(x) is torch.Tensor else 3),
+    "named error": falls_back_on_an_error,
+    "suppress": suppresses_an_error,
+    "handler in a context manager": forgives_an_error,
+    "cache": lambda m, x: m.conv(x) + cached_noise(1),
     "function": lambda m, x: Negated.apply(m.conv(x)),
-    "legacy tensor": lambda m, x: m.conv(x) * torch.Tensor([1.0]).add_(1).to(PLACE),
+    "logging": lambda m, x: logging.getLogger("user").info("called") or m.conv(x),
 }
 
 
 @pytest.mark.parametrize("name", BY_CHILDREN)
 def test_forwards_that_fuse_child_by_child(name):
-    fused, eager = assert_runs_alike(
-        BY_CHILDREN[name],
-        whole=False,
-        calls=0,
-        scales=itertools.count(1) if name == "iterator" else None,
-    )
-    assert fused.calls == eager.calls
-    with pytest.raises(models.FusionError, match="the forward of Net"):
+    with pytest.warns(UserWarning, match="the forward of Net runs in eager torch") as caught:
+        eager = assert_runs_alike(BY_CHILDREN[name], whole=False)[1]
+    assert sum("fuse:" in str(warning.message) for warning in caught) == 1
+    with pytest.raises(models.FusionError, match="the forward of Net|no kernel"):
         models.fuse(eager, strict=True)(randn(2, 3, 6, 6))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize(
+    "function",
+    [
+        counts_its_calls,
+        lambda m, x: m.conv(x) * random.random(),
+        lambda m, x: m.conv(x) * np.random.uniform(),
+        lambda m, x: m.conv(x) * next(m.scales),
+        lambda m, x: m.conv(x) * len(m.seen.append(x) or m.seen),
+        lambda m, x: m.conv(x) * torch.Tensor([1.0]).add_(1).to(PLACE),
+    ],
+)
+def test_python_state_moves_as_in_eager(function):
+    fused, eager = twins(function, conv=conv(), calls=0, scales=iter(range(1, 99)), seen=[])
+    for seed in range(10):
+        x, results = randn(2, 3, 6, 6), []
+        for side in (fused, eager):
+            random.seed(seed), np.random.seed(seed)
+            results.append(side(x))
+        assert_same(*results)
+    assert (fused.calls, len(fused.seen)) == (eager.calls, len(eager.seen))
+
+
+def test_one_tensor_given_twice_is_seen_as_one():
+    fused, eager = twins(lambda m, x, y: x.relu_() * 2 if x is y else x.relu_() - y)
+    for make in (lambda x: (x, x), lambda x: (x, x.clone()), lambda x: (x, x[:])):
+        x = randn(5)
+        assert_same(fused(*make(x.clone())), eager(*make(x.clone())))
 
 
 def test_autocast_inside_a_forward_is_honoured():
@@ -211,11 +279,16 @@ def test_a_childs_write_in_place_reaches_its_untraceable_parent():
     "function",
     [lambda m, x: x.relu_() + 1, lambda m, x: x.view(-1).mul_(2), lambda m, x: x.cumsum_(0) * 2],
 )
-def test_inputs_are_never_modified(function):
+def test_a_write_to_an_input_takes_place(function):
     module, x = net(function), randn(3, 4)
-    before = x.clone()
-    assert_same(models.fuse(module)(x), module(x.clone()))
-    assert x.equal(before)
+    theirs = x.clone()
+    assert_same([models.fuse(module)(x), x], [module(theirs), theirs])
+
+
+def test_strict_lets_a_first_layer_write_to_the_input():
+    x = randn(3, 4)
+    models.fuse(nn.Sequential(nn.ReLU(inplace=True), nn.Tanh()), strict=True)(x)
+    assert x.min() == 0
 
 
 def test_results_alias_each_other_as_in_eager():
@@ -325,6 +398,23 @@ def test_an_error_within_no_grad_leaves_gradients_on():
     with pytest.raises(RuntimeError, match="to have 3 channels"):
         models.fuse(net(without_gradients, conv=conv()))(randn(2, 5, 6, 6))
     assert torch.is_grad_enabled()
+
+
+def test_an_error_within_autocast_leaves_it_off():
+    def forward(m, x):
+        with torch.autocast(PLACE, torch.bfloat16), torch.no_grad():
+            return torch.linalg.cholesky(x.float())
+
+    with pytest.raises(torch.linalg.LinAlgError):
+        models.fuse(net(forward))(-torch.eye(2, device=PLACE))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled(PLACE)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+def test_a_default_device_is_honoured():
+    with torch.device(PLACE):
+        fused = models.fuse(net(lambda m, x: x * torch.full((3,), 2.0)), strict=True)
+        assert fused(torch.ones(3)).tolist() == [2, 2, 2]
 
 
 def test_empty_batches():

@@ -84,7 +84,7 @@ class Configured(nn.Module):
         return self.finish(x) if self.options["use"][0] else x
 
     def finish(self, x):
-        return x + 2 * self.loose
+        return x + 2 * self.loose[: x.shape[1]]
 
 
 CHANGES = {
@@ -96,6 +96,12 @@ CHANGES = {
     "shadowed class attribute": lambda m, offsets, patch: setattr(m, "gain", 5.0),
     "class attribute": lambda m, offsets, patch: patch.setattr(Configured, "gain", 5.0),
     "method": lambda m, offsets, patch: patch.setattr(Configured, "finish", lambda s, x: -x),
+    "forward": lambda m, offsets, patch: patch.setattr(Configured, "forward", lambda s, x: -x),
+    "code of a method": lambda m, offsets, patch: patch.setattr(
+        Configured.finish, "__code__", (lambda self, x: -x).__code__
+    ),
+    "class": lambda m, offsets, patch: setattr(m.act, "__class__", nn.Tanh),
+    "data of another shape": lambda m, offsets, patch: setattr(m.loose, "data", randn(1)),
     "global": lambda m, offsets, patch: patch.setitem(globals(), "SCALE", 7.0),
     "settings": lambda m, offsets, patch: setattr(m.settings, "shift", 4.0),
     "nested list": lambda m, offsets, patch: m.options["use"].insert(0, False),
@@ -134,7 +140,7 @@ def test_an_annealed_number_stops_compiling(device):
     assert len({launch.kernel.program.text for launch in launches[1:]}) == 1
 
 
-def test_a_hook_added_later_runs_and_splits_the_chain(x):
+def test_a_hook_added_later_runs_and_the_other_layers_stay_fused(x):
     module, seen = block().eval(), []
     fused = models.fuse(module)
     fused(x)
@@ -142,8 +148,9 @@ def test_a_hook_added_later_runs_and_splits_the_chain(x):
     assert_same(fused(x), module(x))
     assert_same(*seen)
     chains, in_torch = steps(module, x)
-    assert "2 (LeakyReLU): it has a hook" in in_torch and len(chains) == 3
-    with pytest.raises(models.FusionError, match="it has a hook"):
+    assert any(line.startswith("the forward of LeakyReLU: it has a hook") for line in in_torch)
+    assert any("max_pool2d" in line for line in chains)
+    with pytest.raises(models.FusionError, match="submodule 2 has a hook"):
         models.fuse(module, strict=True)
     handle.remove()
     assert_same(fused(x), module(x))
@@ -180,22 +187,31 @@ def test_a_forward_that_reads_what_a_hook_stored():
         assert_same(fused(x), module(x))
 
 
-def test_a_hook_that_changes_a_number_mid_call_is_never_silently_missed(x):
+def test_a_hook_that_changes_a_number_mid_call_is_seen(x):
     module = net(lambda m, x: m.conv(x) * m.gain, conv=conv(), gain=1.0)
     module.conv.register_forward_hook(lambda m, args, y: setattr(module, "gain", float(len(y))))
     fused = models.fuse(module)
-    with pytest.raises(RuntimeError, match="a hook changed an attribute"):
-        fused(x)
-    for given in (x[:1], x):
+    for given in (x, x[:1], x):
         assert_same(fused(given), module(given))
 
 
-@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
-def test_reparametrized_convs(wrap, x):
-    module = nn.Sequential(wrap(conv()), nn.ReLU()).to(PLACE)
-    fused = models.fuse(copy.deepcopy(module))
+@pytest.mark.filterwarnings("error:fuse", "ignore::FutureWarning")
+@pytest.mark.parametrize("home", [nn.utils, nn.utils.parametrizations])
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+def test_reparametrized_convs_are_captured_whole(home, norm, x):
+    wrap = getattr(home, norm)
+    sides = []
     for _ in range(2):
-        assert_same(fused(x), module(x))
+        torch.manual_seed(0)
+        sides.append(nn.Sequential(wrap(conv()), nn.SiLU(), wrap(nn.Conv2d(4, 2, 1))).to(PLACE))
+    fused = models.fuse(sides[0])
+    for _ in range(5):
+        found = []
+        for side in (fused, sides[1]):
+            y = side(x)
+            found.append([y, *torch.autograd.grad(y.sin().sum(), list(side.parameters()))])
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(*(side.state_dict() for side in sides))
 
 
 def test_a_lazy_module_fuses_once_it_has_its_weights(device):
@@ -254,7 +270,7 @@ def test_strict_names_what_stays_in_torch(x):
     models.fuse(nn.Sequential(conv(), nn.Dropout(), nn.Flatten()).to(PLACE), strict=True)(x)
 
 
-def test_only_modules_are_taken():
+def test_only_modules_and_python_functions_are_taken():
     for function in (models.fuse, models.explain):
         with pytest.raises(TypeError, match="not a builtin_function_or_method"):
             function(torch.relu)

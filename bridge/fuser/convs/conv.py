@@ -76,6 +76,8 @@ class Conv:
     weight_strides: Shape
     weight_dtype: torch.dtype
     contiguous: bool = False
+    # Eager torch would give the weight a contiguous gradient.
+    plain_gradient: bool = False
 
     @property
     def output_shape(self) -> Shape:
@@ -95,6 +97,8 @@ class Conv:
         )
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self.plain_gradient and weight.requires_grad:
+            weight = weight.reshape(-1).view(self.weight_shape)  # Backward then lays it out so.
         return self._function(x, weight)
 
     @cached_property

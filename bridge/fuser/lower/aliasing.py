@@ -2,7 +2,7 @@
 
 An in-place operation returns the tensor that it wrote, so later uses of that tensor can use the
 result instead. Then the write itself matters only if something else can still see the memory: a
-view that is used later, a parameter, a hook or the caller.
+view that is used later, a parameter or the caller.
 """
 
 from functools import cache
@@ -15,17 +15,14 @@ from ..calls import SET_GRAD_MODE, first_operand, name_of, pure_name, written_by
 from .table import Kind, lowering_of
 
 
-def resolve_writes(graph: fx.Graph, protect_inputs: bool) -> None:
+def resolve_writes(graph: fx.Graph) -> None:
     """Set ``meta["unobserved"]`` on each in-place node whose write nothing can observe.
 
-    With `protect_inputs`, an input that might be written is cloned first. The clone fuses into
-    the chain that reads it, so it is usually free.
+    One that may write to an argument of the call gets ``meta["writes_argument"]``.
     """
     if not any(written_by(node) is not None for node in graph.nodes):
         return
-    if protect_inputs:
-        _clone_written_inputs(graph)
-    groups = _alias_groups(graph)
+    groups = alias_groups(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}
     mode_changed = -1
     for node in graph.nodes:
@@ -34,7 +31,8 @@ def resolve_writes(graph: fx.Graph, protect_inputs: bool) -> None:
         target = written_by(node)
         if not isinstance(target, fx.Node) or lowering_of(node) is None or "out" in node.kwargs:
             continue
-        if any(member.op in ("placeholder", "get_attr", "call_module") for member in groups[node]):
+        if given := [member for member in groups[node] if member.op in ("placeholder", "get_attr")]:
+            node.meta["writes_argument"] = not any(member.meta.get("owned") for member in given)
             continue
         # Under no_grad, a write keeps the history that the tensor got outside the block.
         if min(map(position.__getitem__, groups[node])) < mode_changed:
@@ -51,21 +49,7 @@ def resolve_writes(graph: fx.Graph, protect_inputs: bool) -> None:
         )
 
 
-def _clone_written_inputs(graph: fx.Graph) -> None:
-    groups = _alias_groups(graph)
-    written: set[fx.Node] = set()
-    for node in graph.nodes:
-        fx.node.map_arg(written_by(node), lambda target: written.update(groups[target]))
-    inputs = [node for node in graph.nodes if node.op == "placeholder"]
-    for node in inputs:
-        if node in written:
-            with graph.inserting_after(inputs[-1]):
-                clone = graph.call_method("clone", (node,))
-            for user in [user for user in node.users if user is not clone]:
-                user.replace_input_with(node, clone)
-
-
-def _alias_groups(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+def alias_groups(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     """For each node, all nodes that might share memory with it."""
     groups = {node: [node] for node in graph.nodes}
     for node in graph.nodes:
@@ -79,7 +63,7 @@ def _alias_groups(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
 
 def _may_alias(node: fx.Node) -> list[fx.Node]:
     """The operands whose memory the node's result might share."""
-    if node.op == "output" or node.meta.get("static"):
+    if node.op == "output" or node.meta.get("static") or node.meta.get("python"):
         return []
     lowering, first = lowering_of(node), first_operand(node)
     if lowering is None or "out" in node.kwargs:

@@ -11,7 +11,7 @@ from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, Shape, dense_strides
 
 from ..convs.conv import Conv, Geometry
-from .layout import autocast_dtype, channels_last, suggests_channels_last
+from .layout import autocast_dtype, channels_last, is_contiguous, suggests_channels_last
 from .lazy import Lazy, Role, floating, fused
 from .pools import per_dim
 from .table import Kind, lowers
@@ -55,9 +55,17 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
         and x.numel
         and (x.device.type == "cpu" or torch.backends.cudnn.enabled)
     ):
+        is_plain = is_contiguous(weight) and not suggests_channels_last(x)
         result.role = Role.CONV
         result.call = Conv(
-            geometry, x.shape, dtype, x.device, weight.shape, weight.strides, weight.dtype
+            geometry,
+            x.shape,
+            dtype,
+            x.device,
+            weight.shape,
+            weight.strides,
+            weight.dtype,
+            plain_gradient=is_plain and torch.is_grad_enabled(),
         )
         result.reason = "a conv, in channels_last"
     if bias is None:

@@ -62,6 +62,7 @@ class Lazy:
         writes: the operands that computing it changes, such as running statistics.
         forced: it is computed even if unused, since it writes or draws random numbers.
         copies: it only moves its operands' elements, so it may as well do so in a narrower dtype.
+        exposed: it may change before backward, so a chain that reads it then must copy it.
         label, reason: for `explain`: what it is, and why it stays in torch.
     """
 
@@ -77,6 +78,7 @@ class Lazy:
     writes: tuple["Lazy", ...] = ()
     forced: bool = False
     copies: bool = False
+    exposed: bool = False
     label: str = ""
     reason: str = ""
     serial: int = field(default_factory=itertools.count().__next__)

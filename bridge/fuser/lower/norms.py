@@ -1,4 +1,4 @@
-"""Batch, instance, group, layer and RMS norm."""
+"""Batch, instance, group, layer, RMS and weight norm."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from cupy_kernels.reductions.ir.nodes import Node, Shape
 
 from ..errors import UnsupportedError
-from .layout import Prototype, eager_result
+from .layout import Prototype, dense_like, eager_result
 from .lazy import ChainBuilder, Lazy, Role, floating, fused, operand
 from .table import lowers
 
@@ -219,3 +219,17 @@ def rms_norm(
         return builder.rms_norm(node, len(shape), *rest)
 
     return _norm(_rms_norm_prototype, build, input, (weight,), shape, (eps,))
+
+
+@lowers("_weight_norm")
+def weight_norm(v: Lazy, g: Lazy, dim: int = 0) -> Lazy:
+    """g v / |v|, with a norm for each index of `dim`, or with -1 for the whole."""
+    dims = [axis for axis in range(v.ndim) if axis != dim]
+    if v.dtype != g.dtype or not dims:
+        raise UnsupportedError("its parameters have an unusual form")
+
+    def build(builder: ChainBuilder, direction: Node, length: Node) -> Node:
+        square = builder.reduce("sum", builder.mul(direction, direction), dims)
+        return builder.mul(direction, builder.mul(length, builder.pointwise("rsqrt", square)))
+
+    return fused(Role.STAGE, build, [v, g], v.dtype, lambda _: dense_like(v))

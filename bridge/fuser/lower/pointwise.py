@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..errors import UnsupportedError
 from .layout import autocast_dtype, dense_like, eager_result, pointwise_strides
 from .lazy import FLOATS, VARYING, Lazy, Role, VaryingFloat, floating, fused, operand
 from .table import lowers
+from .views import cast
 
 Operand = Lazy | float
 
@@ -27,6 +28,8 @@ _PROTOTYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "pow": lambda x: x.pow(2),
     "softplus": F.softplus,
 }
+# These compare in the result's dtype, which decides who gets the gradient at a bound.
+_COMPARING = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum")
 
 
 def pointwise(name: str, *operands: Operand) -> Lazy:
@@ -40,7 +43,10 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
     variables = [x for x in tensors if x.number is None]
     if not variables or broadcast_shapes(*(x.shape for x in variables)) != shape:
         variables = tensors
-    inputs = [_readable(x, dtype, device) for x in variables]
+    inputs = [_readable(x, _read_as(x, name, operands, dtype, device), device) for x in variables]
+    if name in _COMPARING:
+        operands = tuple(x if x in variables else _rounded(x, dtype) for x in operands)
+        inputs = [_narrowed(x, dtype) for x in inputs]
     if autocast_dtype(device) and (prototype := _prototype(name)):
         lead = dataclasses.replace(inputs[0], dtype=dtype)
         dtype = eager_result(prototype, lead).dtype
@@ -55,6 +61,26 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
 
     strides = functools.partial(pointwise_strides, operands=tensors)
     return fused(Role.POINTWISE, build, inputs, dtype, strides)
+
+
+def _read_as(
+    x: Lazy, name: str, operands: Sequence[Operand], dtype: torch.dtype, device: torch.device
+) -> torch.dtype:
+    """torch reads a 0-d CPU operand of some ops as it reads a number: not in half precision."""
+    is_scale = name in ("mul", "div") and operands[1] is x
+    is_number = x.device.type == "cpu" and not x.ndim and (is_scale or device.type != "cpu")
+    return torch.promote_types(dtype, torch.float32) if is_number else dtype
+
+
+def _rounded(x: Operand, dtype: torch.dtype) -> Operand:
+    number = x.number if isinstance(x, Lazy) else x
+    assert number is not None
+    rounded = torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype).item()
+    return VaryingFloat(rounded) if isinstance(number, VARYING) else rounded
+
+
+def _narrowed(x: Lazy, dtype: torch.dtype) -> Lazy:
+    return x if torch.promote_types(x.dtype, dtype) == dtype else cast(x, dtype)
 
 
 def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:

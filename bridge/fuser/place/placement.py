@@ -16,6 +16,8 @@ from .forms import IN_TORCH, Form, Forms, any_layout
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
+# Each slice that is not stored yet takes a recursion to fetch, so this bounds its depth.
+_MOST_NESTED_SLICES = 16
 
 
 def _ancestors(roots: Iterable[Lazy], stop: Callable[[Lazy], bool]) -> list[Lazy]:
@@ -57,9 +59,17 @@ class Placement:
         self._forms = Forms(values, self._exact)
         self._unfinished = dict.fromkeys(value for value in forced if value.build)
 
+        depth: dict[Lazy, int] = {}
         for value in values:
+            is_slice = value.role is Role.VIEW and value.build is None
+            depth[value] = is_slice + max(map(depth.__getitem__, value.operands), default=0)
             if value.role in IN_TORCH:
                 self._call(value)
+            elif depth[value] == _MOST_NESTED_SLICES and is_slice:
+                self._fetch(value, any_layout(value))
+            else:
+                continue
+            depth[value] = 0
         self._finish()
         self.registers = {value: self._as_in_eager(value) for value in results}
         for counter in self._counters:
@@ -96,12 +106,26 @@ class Placement:
 
     def _as_in_eager(self, value: Lazy) -> int:
         """A view is taken again of its stored owner, so that it aliases as it does in eager."""
-        if value.role is not Role.VIEW:
-            return self._fetch(value, Form(value.dtype, value.strides))
-        if value not in self._replayed:
-            reads = [self._as_in_eager(value.operands[0])]
-            self._replayed[value] = self._emit(value.call, reads, value.label, "a view")
-        return self._replayed[value]
+        views = []
+        while value.role is Role.VIEW and value not in self._replayed:
+            views.append(value)
+            value = value.operands[0]
+        is_view = value.role is Role.VIEW
+        register = (
+            self._replayed[value]
+            if is_view
+            else self._fetch(value, Form(value.dtype, value.strides))
+        )
+        for view in reversed(views):
+            register = self._replayed[view] = self._emit(
+                view.call, [register], view.label, "a view"
+            )
+        return register
+
+    def _as_stored(self, value: Lazy) -> Form:
+        """The form in which a chain reads a source. Under autocast, torch may have narrowed it."""
+        dtype = self._forms.written(value).dtype if value.role in IN_TORCH else value.dtype
+        return Form(dtype, None)
 
     def _find(self, value: Lazy, wanted: Form) -> int | None:
         for (dtype, strides), register in self._stored[value].items():
@@ -158,7 +182,7 @@ class Placement:
         while missing := [
             value
             for value in _ancestors(roots, self._is_source)
-            if self._is_source(value) and self._find(value, any_layout(value)) is None
+            if self._is_source(value) and self._find(value, self._as_stored(value)) is None
         ]:
             self._fetch(missing[0], any_layout(missing[0]))
         targets = [(value, form) for value, form in targets if self._find(value, form) is None]
@@ -173,8 +197,8 @@ class Placement:
         sources = [value for value in cone if self._is_source(value)]
         counters = self._take_counters(work)
         for value in (*sources, *counters):
-            nodes[value] = builder.input(value.shape, dtype_name(value.dtype))
-        reads = tuple(self._fetch(value, any_layout(value)) for value in (*sources, *counters))
+            nodes[value] = builder.input(value.shape, dtype_name(self._as_stored(value).dtype))
+        reads = tuple(self._fetch(value, self._as_stored(value)) for value in (*sources, *counters))
         for value in work:
             assert value.build is not None
             assert not value.forced or value in self._unfinished, "an effect would happen twice"
@@ -193,7 +217,16 @@ class Placement:
         label = " > ".join(value.label for value in work if value.label) or "change of layout"
         forms = {r: form for value in nodes for form, r in self._stored[value].items()}
         layouts = tuple(forms[read].strides for read in reads)
-        self.steps.append(Step(executor_of(chain), reads, tuple(writes), label, layouts=layouts))
+        exposed = tuple(place for place, value in enumerate(sources) if self._is_exposed(value))
+        self.steps.append(
+            Step(executor_of(chain, exposed=exposed), reads, tuple(writes), label, layouts=layouts)
+        )
+
+    def _is_exposed(self, value: Lazy) -> bool:
+        """Whether something else may change a chain's source before its backward pass."""
+        owner = _owner(value)
+        is_seen = owner.role is Role.GIVEN or owner in self._exact
+        return torch.is_grad_enabled() and is_seen and (value.exposed or owner.exposed)
 
     def _take_counters(self, work: Sequence[Lazy]) -> list[Lazy]:
         """One counter for each norm of `work` that updates its running statistics."""

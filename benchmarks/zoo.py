@@ -1,0 +1,172 @@
+"""Public networks through a plain `models.fuse`, beside eager torch, torch.compile and a graph.
+
+"Graph" is the whole step captured by hand in a CUDA graph: the time that the GPU alone needs.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch import config
+
+import bridge
+import models
+from bridge.op.arena import retire_all
+
+from .blocks_tuning import Tuning
+from .cold_start import first_call
+from .harness import Case, Figure, Row, patiently
+from .public_networks import NETWORKS, load, step
+
+MODES = ("training", "inference", "batch 1")
+_WARM_CALLS = 4
+_CHECKED_BATCH = 4
+Step = Callable[[], Any]
+
+
+def _warm(call: Step) -> Any:
+    return [call() for _ in range(_WARM_CALLS)][-1]
+
+
+def _peak_reserved(call: Step) -> int:
+    """From an empty cache, through our warm-up and capture. Then the memory is given back."""
+    retire_all()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(_WARM_CALLS + 1):
+        call()
+    retire_all()
+    return torch.cuda.max_memory_reserved()
+
+
+def _by_hand(call: Step) -> Step:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
+    """A replayed step may be three times as far from float32 eager as eager in bfloat16 is."""
+
+    def results(side: Any, owner: nn.Module, given: Tensor) -> list[Tensor]:
+        call = step(side, owner, given)
+        _warm(call)
+        torch.manual_seed(0)
+        found = [call().float()]
+        if owner.training:
+            found.append(
+                torch.cat([p.grad.flatten() for p in owner.parameters() if p.grad is not None])
+            )
+        return found
+
+    x = x[:_CHECKED_BATCH] if network.training else x
+    exact = copy.deepcopy(network).float()
+    wanted = results(torch.autocast("cuda", enabled=False)(exact), exact, x.float())
+    for ours, eager, right in zip(
+        results(fused, network, x), results(network, network, x), wanted, strict=True
+    ):
+        errors = [float(torch.dist(found, right) / right.norm()) for found in (ours, eager)]
+        assert errors[0] <= 3 * max(errors[1], 2**-8), f"ours and eager's errors are {errors}"
+    network.zero_grad()
+
+
+def _milliseconds(call: Step) -> float:
+    """By the wall clock, over calls that follow each other."""
+    return bridge.bench({"side": call}, warmup=_WARM_CALLS, seconds=0.1)["side"].wall / 1e3
+
+
+@config.patch(force_non_lazy_backward_lowering=True)
+def _network(name: str, mode: str) -> Callable[[], Row]:
+    network, x = load(name, mode == "training", 1 if mode == "batch 1" else None)
+    fused = models.fuse(network)
+    ours, eager = step(fused, network, x), step(network, network, x)
+    patiently(lambda: Tuning().measure(ours))
+    memory = patiently(lambda: _peak_reserved(ours)) / patiently(lambda: _peak_reserved(eager))
+    patiently(lambda: _check(fused, network, x))
+    retire_all()
+    peer = torch.compile(network, mode="reduce-overhead" if mode == "batch 1" else None)
+    compiled = step(peer, network, x)
+    patiently(compiled)
+    network.zero_grad()
+
+    def run() -> Row:
+        row = {"ours ms": _milliseconds(ours)}
+        retire_all()
+        row |= {"graph ms": _milliseconds(_by_hand(ours)), "eager ms": _milliseconds(eager)}
+        row["compile ms"] = _milliseconds(compiled)
+        if mode != "batch 1":
+            row["compile, graph ms"] = _milliseconds(_by_hand(compiled))
+        return row | {"reserved / eager": memory}
+
+    return run
+
+
+def _first_steps(wrap: str) -> Callable[[], Row]:
+    """New processes with empty caches. All run at once, since a peer takes minutes for each."""
+    setup = (
+        "import models\nfrom benchmarks.public_networks import load, step\n"
+        "network, x = load({!r}, True, 16)\n"
+        "step(network, network, x)()  # Loads cuDNN, as any side would."
+    )
+    call = f"step({wrap}(network), network, x)()"
+
+    def run() -> Row:
+        with ThreadPoolExecutor(len(NETWORKS)) as pool:
+            seconds = pool.map(lambda clock: clock(), clocks)
+        return {f"{name} s": value for name, value in zip(NETWORKS, seconds, strict=True)}
+
+    with ThreadPoolExecutor(len(NETWORKS)) as pool:
+        clocks = list(pool.map(lambda name: first_call(setup.format(name), call), NETWORKS))
+    return run
+
+
+CASES: dict[str, Case] = {
+    **{f"{n}, {mode}": functools.partial(_network, n, mode) for mode in MODES for n in NETWORKS},
+    "first steps, ours": functools.partial(_first_steps, "models.fuse"),
+    "first steps, compile": functools.partial(_first_steps, "torch.compile"),
+}
+
+
+def summarize(rows: dict[str, Row]) -> list[Figure]:
+    """Geometric means and worst cases for each mode."""
+    figures = []
+    for mode, share in zip(MODES, (90, 90, 70), strict=True):
+        timed = [row for name, row in rows.items() if name.endswith(mode)]
+        if not timed:
+            continue
+        graph, eager, peer = (
+            [row[f"{side} ms"] / row["ours ms"] for row in timed]
+            for side in ("graph", "eager", "compile")
+        )
+        best = [
+            min(v for k, v in row.items() if k.startswith("compile")) / row["ours ms"]
+            for row in timed
+        ]
+        memory, is_large = [row["reserved / eager"] for row in timed], mode != "batch 1"
+        figures += [
+            Figure(f"{mode}, of our graph's speed", 100 * geometric_mean(graph), share, "%"),
+            Figure(f"{mode}, over eager", geometric_mean(eager)),
+            Figure(f"{mode}, over eager, worst", min(eager), 1.2),
+            Figure(f"{mode}, over torch.compile", geometric_mean(peer), None if is_large else 1),
+            Figure(f"{mode}, over torch.compile with graphs", geometric_mean(best)),
+            Figure(
+                f"{mode}, reserved memory over eager's", geometric_mean(memory), 1.15, at_most=True
+            ),
+            Figure(f"{mode}, the same, worst", max(memory)),
+        ]
+    ours, theirs = (rows.get(f"first steps, {side}") for side in ("ours", "compile"))
+    if ours and theirs:
+        share_of_time = geometric_mean(ours[name] / theirs[name] for name in ours)
+        figures.append(
+            Figure("first step, over torch.compile's time", share_of_time, 1 / 3, at_most=True)
+        )
+    return figures

@@ -1,0 +1,84 @@
+"""Cuts a graph into parts, so that its results depend on each other as they do in eager torch.
+
+A chain or a CUDA graph is one autograd node, whose outputs stand side by side. So all nodes of a
+part lead to the same results: then a returned feature lies on the way to what is computed from it,
+a result that the loss ignores adds nothing, and independent results have their own backward.
+"""
+
+from typing import NamedTuple
+
+from torch import fx
+
+from .calls import is_number, name_of
+
+
+class Part(NamedTuple):
+    """A graph of its own, and the nodes of the whole that it takes and gives."""
+
+    graph: fx.Graph
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
+def partition(graph: fx.Graph) -> list[Part]:
+    """The parts in order. The first may hold just the work on numbers that the call was given."""
+    work = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    numbers = _work_on_numbers(work)
+    groups: list[list[fx.Node]] = [list(numbers), []]
+    reach, current = _results_reached(graph), frozenset[fx.Node]()
+    for node in work:
+        if node not in numbers:
+            if current and reach[node] and reach[node] != current:
+                groups.append([])
+            current = reach[node] or current
+            groups[-1].append(node)
+    return [_extract(group) for group in groups if group]
+
+
+def is_weight(node: fx.Node) -> bool:
+    """Whether a result is a weight that the graph computes and uses, as under `weight_norm`.
+
+    It needs no part of its own: its first user is a conv or a matmul, and so stores it anyway.
+    """
+    users = [user for user in node.users if user.op != "output"]
+    is_used = bool(users) and all(name_of(user).startswith(("conv", "linear")) for user in users)
+    return is_used and bool(node.meta.get("owned"))
+
+
+def _work_on_numbers(work: list[fx.Node]) -> dict[fx.Node, None]:
+    found: dict[fx.Node, None] = {}
+    for node in work:
+        if node.meta.get("python") and all(
+            source in found or is_number(source) for source in node.all_input_nodes
+        ):
+            found[node] = None
+    return found
+
+
+def _results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
+    """For each node, the results that its gradient comes from."""
+    reach: dict[fx.Node, frozenset[fx.Node]] = {}
+    for node in reversed(graph.nodes):
+        found = frozenset[fx.Node]()
+        if node.meta.get("trained"):
+            found = found.union(*(reach[user] for user in node.users))
+            if any(user.op == "output" for user in node.users) and not is_weight(node):
+                found |= {node}
+        reach[node] = found
+    return reach
+
+
+def _extract(nodes: list[fx.Node]) -> Part:
+    graph, inside = fx.Graph(), set(nodes)
+    inputs = list(
+        dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in inside)
+    )
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    copies = {}
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = node.meta | {"owned": node.op == "placeholder" and node.meta["owned"]}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return Part(graph, inputs, outputs)
