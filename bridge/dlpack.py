@@ -25,7 +25,8 @@ def to_cupy(tensor: torch.Tensor) -> Any:
         raise ValueError("to_cupy needs a CUDA tensor, got one on the CPU; it never copies")
     check_process()
     cupy = load_cupy()
-    with cupy.cuda.Device(tensor.get_device()):
+    # torch's guard, unlike CuPy's, makes no context on the GPU that it goes back to.
+    with torch.cuda.device(tensor.get_device()):
         # A capsule, unlike __dlpack__, costs no event and is safe under graph capture.
         if tensor.dtype != torch.bfloat16:
             return cupy.from_dlpack(to_dlpack(tensor.detach()))
@@ -46,7 +47,7 @@ def to_torch(array: Any) -> torch.Tensor:
             "and not negative. Pass array.copy()"
         )
     is_bfloat16 = array.dtype.name == "bfloat16"
-    with array.device:
+    with torch.cuda.device(array.device.id):
         theirs = torch.cuda.current_stream(array.device.id).cuda_stream
         # To DLPack, -1 means that no wait is needed, and 1 is the default stream.
         stream = -1 if theirs == cupy.cuda.get_current_stream().ptr else theirs or 1
@@ -64,7 +65,7 @@ def torch_stream() -> Iterator[None]:
         raise RuntimeError("torch_stream needs a CUDA device, and torch finds none")
     stream = torch.cuda.current_stream()
     with (
-        cuda.Device(stream.device_index),
+        torch.cuda.device(stream.device_index),
         cuda.Stream.from_external(_Exported(stream)) if stream.cuda_stream else cuda.Stream.null,
     ):
         yield

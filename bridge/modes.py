@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cupy_kernels.runtime.device import emulation, standing_for
 from cupy_kernels.runtime.geometry import Triple
 from cupy_kernels.runtime.kernel import Kernel
 
@@ -47,6 +48,11 @@ class _ThreadState(threading.local):
         self.emulating = False
         self.recorded: list[Issued] | None = None
 
+    @property
+    def card(self) -> str | None:
+        """The card that ``emulate`` has named. Whatever caches a plan has it in its key."""
+        return emulation.card
+
 
 state = _ThreadState()
 
@@ -60,11 +66,16 @@ def runs_kernels(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def emulate() -> Iterator[None]:
-    """In this thread, run the real CUDA source on CPU tensors, in the emulator."""
+def emulate(card: str | None = None) -> Iterator[None]:
+    """In this thread, run the real CUDA source on CPU tensors, in the emulator.
+
+    With ``card``, plans are made for that card and launches are held to its limits. It is one of
+    "T4", "RTX4090", "A100", "H100" and "B200"; without, an enclosing call's card stays.
+    """
     before, state.emulating = state.emulating, True
     try:
-        yield
+        with standing_for(state.card if card is None else card):
+            yield
     finally:
         state.emulating = before
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import bridge
+from cupy_kernels.runtime.device import CARD_VARIABLE, CARDS, CPU, get_device
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -14,8 +15,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--card", choices=list(CARDS), help="hold plans and launches to its limits")
+
+
+def pytest_configure(config):
+    if card := config.getoption("card"):
+        os.environ[CARD_VARIABLE] = card  # So that it reaches the processes that tests start.
+
+
 def pytest_report_header():
-    return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}"
+    held = f", held to the limits of a {card}" if (card := os.environ.get(CARD_VARIABLE)) else ""
+    return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}{held}"
 
 
 def pytest_runtest_setup(item):
@@ -39,6 +50,12 @@ def device():
     else:
         with bridge.emulate():
             yield "cpu"
+
+
+@pytest.fixture
+def card():
+    """What the plans of tensors on `device` are made for."""
+    return get_device(0 if HAS_GPU else CPU)
 
 
 @pytest.fixture

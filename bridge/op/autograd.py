@@ -15,6 +15,8 @@ from bridge.internals import (
     plain_apply,
     saved_tensor_hooks,
 )
+from bridge.modes import state
+from cupy_kernels.runtime.device import standing_for
 
 if TYPE_CHECKING:
     from .base import Op
@@ -27,6 +29,7 @@ def keep(
 ) -> None:
     """Note in ``ctx`` all that `gradients` needs."""
     ctx.op, ctx.options, ctx.device = op, options, tensors[0].device
+    ctx.card = state.card
     ctx.results = [(result.shape, result.dtype) for result in outputs[: op.results]]
     ctx.is_shared = saved_tensor_hooks() is not None
     ctx.set_materialize_grads(False)
@@ -41,6 +44,9 @@ def gradients(
     ctx: Any, needs: tuple[bool, ...], given: Gradients, traced: bool = False
 ) -> Gradients:
     """Each input's gradient: from the kernels if they can give it, and else from the formula."""
+    if ctx.card != state.card:  # Backward runs on the card that forward emulated.
+        with standing_for(ctx.card):
+            return gradients(ctx, needs, given, traced)
     op, saved = ctx.op, ctx.saved_tensors
     count = len(needs if op.reads is None else op.reads)
     tensors, kept = saved[:count], saved[count:]

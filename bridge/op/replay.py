@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bridge import internals
 from bridge import tensors as library
-from bridge.modes import Issued, observers
+from bridge.modes import Issued, observers, state
 from cupy_kernels.runtime.arguments import extents
 from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU
@@ -31,10 +31,11 @@ Results = Sequence[Tensor | None]
 
 
 class Likeness:
-    """All that a plan may depend on: the tensors' kinds, their alignment, and how they overlap."""
+    """All that a plan may depend on: the tensors' kinds, alignment and overlaps, and the card."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.same_kinds = internals.tensor_guard(tensors)
+        self.card = state.card
         spans = list(map(_span, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
@@ -49,6 +50,8 @@ class Likeness:
             return None
         starts = [tensor.data_ptr() for tensor in tensors]
         if [start % _ALIGNMENT for start in starts] != self.misalignments:
+            return None
+        if self.card != state.card:
             return None
         for i, j, distance in self.distances:
             if starts[i] - starts[j] != distance:

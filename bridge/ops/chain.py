@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bridge.internals import is_traced, needs_formula
 from bridge.launch import DTYPE_NAME, device_of
-from bridge.modes import runs_kernels
+from bridge.modes import runs_kernels, state
 from bridge.tensors import signature
 from cupy_kernels.reductions.emit.plan import plan_chain
 from cupy_kernels.reductions.ir import serialize
@@ -89,7 +89,7 @@ class Executor:
         found = list(map(signature, tensors))
         if tensors[0].is_meta:
             found = [(shape, strides, dtype, device, 0) for shape, strides, dtype, _, _ in found]
-        key = (*found, *needs) if any(needs) else tuple(found)
+        key = (state.card, *found, *needs) if any(needs) else (state.card, *found)
         op = self._ops.get(key)
         if op is None:
             self._check(tensors)

@@ -113,6 +113,8 @@ def _reduce(x: Tensor, reduction: Reduction) -> Tensor:
     match reduction.reducer, reduction.result:
         case "max" | "min", _:
             return getattr(rows, reduction.reducer)(-1).values
+        case "max_all" | "min_all", _:
+            return getattr(rows, reduction.reducer.removesuffix("_all"))()
         case "moments", "mean":
             return rows.mean(-1)
         case "moments", "variance":

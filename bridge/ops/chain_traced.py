@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.modes import state
 from bridge.op import custom_op
 from bridge.op.base import Needs
 from cupy_kernels.reductions.emit.plan import Layout
@@ -94,7 +95,12 @@ def _conformed(tensor: Tensor, layout: Layout) -> Tensor:
     return copy.expand(tensor.shape)
 
 
-custom_op.families["chain"] = functools.lru_cache(maxsize=1024)(_TracedChain)
+@functools.lru_cache(maxsize=1024)
+def _planned(text: str, device: torch.device, card: str | None) -> _TracedChain:
+    return _TracedChain(text, device)
+
+
+custom_op.families["chain"] = lambda text, device: _planned(text, device, state.card)
 
 # Programs that release 0.1.0 exported call this, and take one more result if they train.
 torch.library.define(

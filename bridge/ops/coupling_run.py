@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge.launch import DTYPE_NAME, run
+from bridge.launch import DTYPE_NAME, device_of, run
 from bridge.op.base import Op
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.elementwise import Launches
 from cupy_kernels.flows.spline import Settings
-from cupy_kernels.runtime.device import get_device
+from cupy_kernels.runtime.device import Device
 
 from .coupling import Operands, Options, coupling_formula
 from .spline import run_forward
@@ -95,7 +95,7 @@ def run_layers(
     layer's weight and bias in turn. ``first_kept`` indexes the first layer's kept features.
     """
     layers = tuple(layers)
-    schedule = _schedule(layers, x.shape, x.dtype, inverse, x.get_device())
+    schedule = _schedule(layers, x.shape, x.dtype, inverse, device_of(x))
     tensors = (x, *weights) if context is None else (x, *weights, context)
     y, log_det = _op(tensors, (Run(layers, tables, first_kept, inverse, schedule),))
     return y, log_det
@@ -103,7 +103,7 @@ def run_layers(
 
 @functools.lru_cache(maxsize=256)
 def _schedule(
-    layers: tuple[Layer, ...], shape: torch.Size, dtype: torch.dtype, inverse: bool, device: int
+    layers: tuple[Layer, ...], shape: torch.Size, dtype: torch.dtype, inverse: bool, device: Device
 ) -> Schedule:
     schedule = Schedule([], [], {})
     name, first = DTYPE_NAME[dtype], 0
@@ -120,7 +120,7 @@ def _schedule(
             inverse=inverse,
             settings=settings,
         )
-        schedule.launches.append(coupling.plan(layer, get_device(device)))
+        schedule.launches.append(coupling.plan(layer, device))
         schedule.linears.append(range(first, first + len(sizes) - 1))
         for depth, linear in enumerate(schedule.linears[-1]):
             schedule.stacks.setdefault((depth, sizes[depth], sizes[depth + 1]), []).append(linear)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from bridge.launch import DTYPE_NAME, launch, run
+from bridge.launch import DTYPE_NAME, device_of, launch, run
 from bridge.op.base import Op
 from cupy_kernels.flows import partials, planar
-from cupy_kernels.runtime.device import get_device
+from cupy_kernels.runtime.device import Device
 from cupy_kernels.runtime.dtypes import compute_dtype
 
 from .operands import compute_type
@@ -27,11 +27,11 @@ def _plan(
     dtype: torch.dtype,
     parameter_dtype: torch.dtype,
     inverse: bool,
-    device: int,
+    device: Device,
 ) -> tuple[planar.Stack, planar.Pass]:
     layers, dim = shape
     names = DTYPE_NAME[dtype], DTYPE_NAME[parameter_dtype]
-    stack = planar.Stack(dim, layers, *names, inverse, get_device(device))
+    stack = planar.Stack(dim, layers, *names, inverse, device)
     return stack, direction(stack)
 
 
@@ -67,7 +67,7 @@ def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> tuple[
 def _forward(tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]) -> None:
     z, w = tensors[:2]
     eps, inverse = options
-    stack, plan = _plan(planar.forward_pass, w.shape, z.dtype, w.dtype, inverse, z.get_device())
+    stack, plan = _plan(planar.forward_pass, w.shape, z.dtype, w.dtype, inverse, device_of(z))
     y, log_det = outputs[:2]
     activations = outputs[2] if len(outputs) > 2 else None
     layers = _layers(plan, tensors, eps)
@@ -84,7 +84,7 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     z, w = tensors[:2]
     eps, inverse = options
-    stack, plan = _plan(planar.backward_pass, w.shape, z.dtype, w.dtype, inverse, z.get_device())
+    stack, plan = _plan(planar.backward_pass, w.shape, z.dtype, w.dtype, inverse, device_of(z))
     blocks, columns = plan.grid(grads[1].numel()), stack.layers * (2 * stack.dim + 2)
     grad_z = z.new_empty(size=z.shape) if needs[0] else None
     shares = _scratch(z, blocks, columns) if any(needs[1:]) else None

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.launch import DTYPE_NAME, run
+from bridge.launch import DTYPE_NAME, device_of, run
 from bridge.op.base import Op
 from cupy_kernels.flows import spline
 from cupy_kernels.flows.elementwise import Launches
 from cupy_kernels.flows.spline import MAX_BINS, MIN_BINS, Settings
-from cupy_kernels.runtime.device import get_device
+from cupy_kernels.runtime.device import Device
 
 from .operands import compute_type
 from .sliced_gradient import split_gradient
@@ -80,7 +80,7 @@ def _plan_for(
     parameter_dtype: torch.dtype,
     layout: str,
     options: tuple[Any, ...],
-    device: int,
+    device: Device,
 ) -> Launches:
     inverse, event_dims, _, *settings = options
     problem = spline.Spline(
@@ -93,7 +93,7 @@ def _plan_for(
         inverse=inverse,
         settings=Settings(*settings),
     )
-    return spline.plan(problem, get_device(device))
+    return spline.plan(problem, device)
 
 
 def _plan(tensors: Sequence[Tensor], options: tuple[Any, ...]) -> tuple[Launches, Sequence[Any]]:
@@ -101,7 +101,7 @@ def _plan(tensors: Sequence[Tensor], options: tuple[Any, ...]) -> tuple[Launches
     x, first, groups = tensors[0], tensors[1], tensors[1:]
     layout = _layout(groups)
     launches = _plan_for(
-        first.shape, len(groups), x.dtype, first.dtype, layout, options, x.get_device()
+        first.shape, len(groups), x.dtype, first.dtype, layout, options, device_of(x)
     )
     if layout == spline.PACKED:
         whole = first if len(groups) == 1 else first.as_strided(*_packed(first.shape))

@@ -3,7 +3,6 @@
 from ctypes import Structure, c_char, c_int, c_size_t, c_uint, c_void_p
 
 MAX_THREADS = 1024
-MAX_SHARED = 227 * 1024
 MAX_FRAMES = 24
 FINISHED, FAULTED, INTERRUPTED = range(3)
 
@@ -26,6 +25,7 @@ class Launch(Structure):
         ("shared_regions", c_void_p),
         ("shared_count", c_size_t),
         ("code", Region),
+        ("flushes_subnormals", c_int),
     )
 
 

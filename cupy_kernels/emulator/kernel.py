@@ -9,7 +9,9 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..runtime.geometry import MAX_BLOCK, MAX_GRID
+from ..runtime.device import CPU, get_device
+from ..runtime.geometry import MAX_BLOCK, MAX_GRID, MAX_STATIC_SHARED
+from ..runtime.nvrtc import keeps_subnormals
 from ..runtime.source import Program
 from . import abi, toolchain
 from .elf import Span, read_tables
@@ -26,20 +28,26 @@ os.register_at_fork(
 )
 
 
-def build(program: Program) -> "EmulatedKernel":
-    """Compile ``program`` for the CPU, or take it from the disk cache."""
+def build(program: Program, arch: int | None = None) -> "EmulatedKernel":
+    """Compile ``program`` for the CPU, or take it from the disk cache.
+
+    ``arch`` sets ``__CUDA_ARCH__``, which is otherwise 800.
+    """
     source = translate(program.text, program.entry, program.options)
+    if arch and "__CUDA_ARCH__" in source:
+        source = f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {10 * arch}\n{source}"
     standard = "c++20" if any(option.endswith("c++20") for option in program.options) else "c++17"
     folders = include_folders(program.options)
     library = toolchain.kernel_library(source, program.entry, standard, folders)
-    return EmulatedKernel(program.entry, library)
+    return EmulatedKernel(program.entry, library, keeps_subnormals(program.options))
 
 
 class EmulatedKernel:
     """One kernel, loaded into this process."""
 
-    def __init__(self, entry: str, path: Path) -> None:
+    def __init__(self, entry: str, path: Path, keeps_subnormals: bool) -> None:
         self._entry = entry
+        self._keeps_subnormals = keeps_subnormals
         self._path = path
         self._scheduler = _load_scheduler(toolchain.scheduler_library())
         try:
@@ -98,6 +106,7 @@ class EmulatedKernel:
             ctypes.addressof(shared_regions),
             len(shared),
             self._code,
+            not self._keeps_subnormals,
         )
         fault = abi.Fault()
         with _one_launch:
@@ -133,11 +142,17 @@ class EmulatedKernel:
             raise EmulatorError(
                 f"{self._entry}: block {tuple(block)} has more than {abi.MAX_THREADS} threads"
             )
-        room = abi.MAX_SHARED - sum(span.size for span in shared[:-1])
+        static, card = sum(span.size for span in shared[:-1]), get_device(CPU)
+        if static > MAX_STATIC_SHARED:
+            raise EmulatorError(
+                f"{self._entry}: its __shared__ variables take {static} bytes, and no card allows "
+                f"more than {MAX_STATIC_SHARED}. Use extern __shared__ and shared_mem for the rest"
+            )
+        room = card.shared_per_block - static
         if not 0 <= shared[-1].size <= room:
             raise EmulatorError(
-                f"{self._entry}: shared_mem is {shared[-1].size}, but there is room for 0 to "
-                f"{room} bytes of dynamic shared memory"
+                f"{self._entry}: shared_mem is {shared[-1].size}, but beside {static} static bytes "
+                f"the {card.name} has room for 0 to {room} bytes of dynamic shared memory"
             )
 
 

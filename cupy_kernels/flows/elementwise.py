@@ -9,12 +9,12 @@ import numpy as np
 
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, ITEMSIZE, compute_dtype
+from ..runtime.geometry import MAX_STATIC_SHARED
 from ..runtime.kernel import Kernel, Plan
 from ..runtime.source import Define
 
 WARP = 32
 THREADS = 128
-STATIC_SHARED_BYTES = 48 * 1024
 # A row is split only if its block would take more passes than this: the sum then needs a second
 # launch, which costs about as much.
 LONG_ROW_PASSES = 16
@@ -52,7 +52,7 @@ def plan_rows(
     """
     # The largest block whose tiles fit in shared memory.
     per_thread = ((parameters | 1) + 1) * ITEMSIZE[compute_dtype(dtype)]
-    threads = min(THREADS, STATIC_SHARED_BYTES // per_thread // WARP * WARP)
+    threads = min(THREADS, MAX_STATIC_SHARED // per_thread // WARP * WARP)
     per_block = max(threads // length, 1) if length else 1
     parts = 1
     if count and length > LONG_ROW_PASSES * threads:

@@ -119,7 +119,7 @@ struct RowTile {
   // Starts bringing a tile into the L2 cache, if it is one aligned run and the card can (sm_90).
   template <class T>
   __device__ __forceinline__ static void prefetch(const View<const T, 2>& from, i64 first) {
-#if __CUDA_ARCH__ >= 900
+#if !defined(CK_EMULATOR) && __CUDA_ARCH__ >= 900
     if (threadIdx.x % TEAM || from.stride[1] != 1 || from.stride[0] != Columns) return;
     const T* start = from.data + first * Columns;
     const int bytes = rows_from(first, from.shape[0]) * Columns * int(sizeof(T)) / 16 * 16;

@@ -69,13 +69,19 @@ def gradient_size(dim: int) -> int:
     return 2 * padded_dim(dim) ** 2 + 2 * padded_dim(dim)
 
 
-def choose_tiling(stack: Sylvester, backward: bool) -> Tiling:
-    """Give each thread 4 features of up to 8 rows. Backward has the registers for half as many."""
+def choose_tiling(stack: Sylvester, backward: bool, device: Device) -> Tiling:
+    """Give each thread 4 features of up to 8 rows. Backward has the registers for half as many.
+
+    Where shared memory is short, a thread takes fewer rows. Tiles of one row each fit any card.
+    """
     across = padded_dim(stack.dim) // 4
     threads = 128 if across <= 8 else 256
     down = 1 << ((threads // across).bit_length() - 1)
     rows_each = (16 if backward else 32) // ITEMSIZE[compute_dtype(stack.dtype)]
-    return Tiling(across, down, rows_each)
+    tiling = Tiling(across, down, rows_each)
+    while tiling.rows_each > 1 and not _room(stack, tiling, backward, device).resident:
+        tiling = tiling._replace(rows_each=tiling.rows_each // 2)
+    return tiling
 
 
 class Room(NamedTuple):
@@ -118,7 +124,7 @@ def _tile_kernel(backward: bool, stack: Sylvester, tiling: Tiling, room: Room) -
 @functools.lru_cache(maxsize=1024)
 def forward_plan(stack: Sylvester, rows: int, device: Device) -> Plan:
     """Plan ``sylvester_forward``."""
-    tiling = choose_tiling(stack, False)
+    tiling = choose_tiling(stack, False, device)
     room = _room(stack, tiling, False, device)
     kernel = _tile_kernel(False, stack._replace(reflections=0), tiling, room)
     grid = min(-(-rows // tiling.rows), 64 * device.multiprocessors)
@@ -128,7 +134,7 @@ def forward_plan(stack: Sylvester, rows: int, device: Device) -> Plan:
 @functools.lru_cache(maxsize=1024)
 def backward_plan(stack: Sylvester, layers: int, rows: int, device: Device) -> tuple[Plan, int]:
     """Plan ``sylvester_backward`` as one wave, and count the partial sums that it leaves."""
-    tiling = choose_tiling(stack, True)
+    tiling = choose_tiling(stack, True, device)
     room = _room(stack, tiling, True, device)
     kernel = _tile_kernel(True, stack._replace(reflections=0), tiling, room)
     partial = tiling.slices * layers * gradient_size(stack.dim)

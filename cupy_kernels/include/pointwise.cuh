@@ -1,7 +1,7 @@
 // Pointwise ops, each with its value beside its gradient. Define Real before including this.
 //
 // grad0(g, operands...) is g times the derivative by the first operand, grad1 by the second. NaNs,
-// ties and kinks are as in torch. Ops with no grad have their rule in reductions/gradient.py.
+// ties and kinks are as in torch. Ops with no grad have their rule in reductions/ir/gradient.py.
 #pragma once
 #include "numbers.cuh"
 
@@ -10,8 +10,26 @@ namespace op {
 
 #define CK_OP static __device__ __forceinline__ Real
 
+// Chains keep subnormals, for which 2^x and 1 / x would take several instructions. These take one,
+// and serve where a subnormal cannot arise or cannot count.
+#ifdef CK_EMULATOR
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+inline float quick_exp2(float x) { return flushed(exp2f(x)); }
+inline float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
+#else
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+__device__ __forceinline__ double quick_reciprocal(double x) { return 1 / x; }
+
 // For arguments at or below zero, where the error that grows with |x| has nothing left to spoil.
-__device__ __forceinline__ float quick_exp(float x) { return __expf(x); }
+__device__ __forceinline__ float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
 __device__ __forceinline__ double quick_exp(double x) { return exp(x); }
 
 // The normal distribution function, within 1.5e-7. The polynomial is a weighted minimax fit to
@@ -21,7 +39,7 @@ __device__ __forceinline__ float normal_cdf(float x) {
   float p = fmaf(-6.0421295e-07f, t, 1.08431542e-05f);
   p = fmaf(fmaf(fmaf(p, t, -4.3670867e-05f), t, -4.89449158e-04f), t, 7.51896916e-03f);
   p = fmaf(fmaf(fmaf(p, t, -5.27944014e-02f), t, -0.459120783f), t, -1.15111337f);
-  const float tail = exp2f(fmaf(p, t, -1.0f));
+  const float tail = quick_exp2(fmaf(p, t, -1.0f));
   return x > 0 ? 1 - tail : tail;
 }
 __device__ __forceinline__ double normal_cdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
@@ -143,9 +161,10 @@ struct Elu {
   CK_OP grad0(Real g, Real x, Real alpha) { return x <= 0 ? g * alpha * exp(x) : g; }
 };
 struct Sigmoid {
-  CK_OP value(Real x) { return fast_reciprocal(1 + exp(-x)); }
+  // Four times the value is never subnormal.
+  CK_OP value(Real x) { return quick_reciprocal(fma(exp(-x), Real(0.25), Real(0.25))) * Real(0.25); }
   CK_OP slope(Real x) {
-    const Real e = exp(-fabs(x)), s = fast_reciprocal(1 + e);
+    const Real e = exp(-fabs(x)), s = quick_reciprocal(1 + e);
     return e * s * s;
   }
   CK_OP grad0(Real g, Real x) { return g * slope(x); }
@@ -189,10 +208,10 @@ struct GeluTanh {
 struct Mish {
   CK_OP value(Real x) {
     const Real e = exp(fmin(x, Real(20))), n = e * (e + 2);
-    return x * (n * fast_reciprocal(n + 2));
+    return x * (n * quick_reciprocal(n + 2));
   }
   CK_OP grad0(Real g, Real x) {
-    const Real e = exp(fmin(x, Real(20))), n = e * (e + 2), r = fast_reciprocal(n + 2);
+    const Real e = exp(fmin(x, Real(20))), n = e * (e + 2), r = quick_reciprocal(n + 2);
     return x > 20 ? g : g * r * fma(4 * x, e * r * (e + 1), n);
   }
 };

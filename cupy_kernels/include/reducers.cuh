@@ -52,7 +52,7 @@ struct Moments {
     for (int i = 1; i < N; ++i) {
       if (i < count) shifted += x[i] - x[0];
     }
-    const Real mean = count > 0 ? fma(shifted, fast_reciprocal(Real(count)), x[0]) : Real(0);
+    const Real mean = count > 0 ? fma(shifted, op::quick_reciprocal(Real(count)), x[0]) : Real(0);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i < count) squares = fma(x[i] - mean, x[i] - mean, squares);
@@ -62,7 +62,7 @@ struct Moments {
 
   CK_STEP Moments merge(Moments a, Moments b) {
     const Real count = a.word[COUNT] + b.word[COUNT];
-    const Real share = a.word[COUNT] == 0 ? Real(1) : b.word[COUNT] * fast_reciprocal(count);
+    const Real share = a.word[COUNT] == 0 ? Real(1) : b.word[COUNT] * op::quick_reciprocal(count);
     const Real gap = b.word[MEAN] - a.word[MEAN];
     const Real squares = fma(gap * share, gap * a.word[COUNT], a.word[SQUARES] + b.word[SQUARES]);
     return {{count, fma(gap, share, a.word[MEAN]), squares}};

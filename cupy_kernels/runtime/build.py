@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .arguments import parameter_format
-from .device import EMULATED, check_process, get_device
+from .binary import Binary
+from .device import CPU, EMULATED, check_process, describe_gpu, get_device, on_gpu
 from .geometry import Triple, check_shared
 from .installation import load_cupy
-from .nvrtc import CompileError, full_options
+from .nvrtc import CompileError, compile_loadable, full_options, keeps_subnormals
 from .signature import read_signature
 from .source import Program
 
@@ -40,9 +41,11 @@ class _Loaded:
 class Build:
     """A program with its signature. Launches take the values that ``arguments.bind`` returns."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, gpu: int | None = None) -> None:
+        """Naming the ``gpu`` that is about to load it may save a pass of the compiler."""
         self.program = program
-        self.signature = read_signature(program)
+        binary = None if gpu is None else self._binary(gpu)
+        self.signature = read_signature(program, binary.compile if binary else None)
         layout, offsets = "=", []
         for parameter in self.signature.parameters:
             offsets.append(struct.calcsize(layout))
@@ -50,7 +53,7 @@ class Build:
         self._pack = struct.Struct(layout).pack_into
         self._buffer = _ArgumentBuffer(offsets, struct.calcsize(layout))
         self._loaded: dict[int, _Loaded] = {}
-        self._emulated: Any = None
+        self._emulated: dict[int | None, Any] = {}
         self.shortcut: Any = None  # For a faster `bind`, made by whoever launches this build.
 
     def raw(self, device: int) -> Any:
@@ -98,23 +101,36 @@ class Build:
         buffers: Sequence[tuple[int, int, str]],
     ) -> None:
         """Run on the CPU; ``buffers`` are the ranges that the kernel may touch."""
-        check_shared(shared, EMULATED.shared_per_block)
-        if self._emulated is None:
+        card = get_device(CPU)
+        check_shared(shared, card.shared_per_block)
+        arch = None if card is EMULATED else card.arch
+        if arch not in self._emulated:
             from ..emulator import build
 
-            self._emulated = build(self.program)
+            if arch:  # NVRTC knows what the card lacks, such as an intrinsic of a later one.
+                program = self.program
+                compile_loadable(program.text, full_options(program), [program.entry], arch)
+            self._emulated[arch] = build(self.program, arch)
         data, pointers = self._buffer.data_and_pointers
         self._pack(data, 0, *values)
-        self._emulated.launch(grid, block, pointers, shared, buffers)
+        self._emulated[arch].launch(grid, block, pointers, shared, buffers)
+
+    def _binary(self, device: int) -> Binary | None:
+        """The code that CuPy is to load, unless it can compile the program itself."""
+        if not keeps_subnormals(self.program.options):
+            return None
+        return Binary(self.program, describe_gpu(device).arch)
 
     def _load(self, device: int) -> _Loaded:
         check_process()
         cupy, program = load_cupy(), self.program
         options = full_options(program)
-        with cupy.cuda.Device(device):
-            cupy.cuda.runtime.setDevice(device)  # Gives a new thread its context.
+        with on_gpu(device):
             try:
-                if self.signature.symbol == program.entry:
+                if binary := self._binary(device):
+                    module = cupy.RawModule(path=str(binary.file()))
+                    raw = module.get_function(self.signature.symbol)
+                elif self.signature.symbol == program.entry:
                     raw = cupy.RawKernel(program.text, program.entry, options)
                 else:
                     raw = cupy.RawModule(

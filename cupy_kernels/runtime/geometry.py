@@ -10,6 +10,7 @@ Triple = tuple[int, int, int]
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+MAX_STATIC_SHARED = 48 * 1024
 
 
 def check_grid(grid: Dims) -> Triple:

@@ -1,6 +1,6 @@
 """Looks inside a kernel: registers, spills, shared memory, occupancy, PTX and SASS.
 
-Reports are for the current GPU, or for the card that the emulator stands for if there is none.
+Reports are for the card that `emulate(card=...)` names, else for the current GPU, else for sm_90.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .device import CPU, check_process, get_device
+from .device import CPU, check_process, describe_gpu, emulation, get_device
 from .installation import load_cupy
 from .nvrtc import Compiled, CompileError, compile_cubin
 from .source import Program
@@ -26,13 +26,25 @@ if TYPE_CHECKING:
 
 _USUAL_BLOCK = 256
 
-# One multiprocessor of an sm_90 card, for when there is no driver to ask.
-_THREADS = 2048
-_BLOCKS = 32
 _SCHEDULERS = 4
 _REGISTERS_PER_SCHEDULER = 16384
-_SHARED = 228 * 1024
-_SHARED_RESERVED_PER_BLOCK = 1024
+
+
+class _Multiprocessor(NamedTuple):
+    threads: int
+    blocks: int
+    shared: int
+    reserved_per_block: int = 1024
+
+
+# By architecture, for when there is no driver to ask.
+_MULTIPROCESSORS = {
+    75: _Multiprocessor(1024, 16, 64 * 1024, reserved_per_block=0),
+    80: _Multiprocessor(2048, 32, 164 * 1024),
+    89: _Multiprocessor(1536, 24, 100 * 1024),
+    90: _Multiprocessor(2048, 32, 228 * 1024),
+    100: _Multiprocessor(2048, 32, 228 * 1024),
+}
 
 
 class Resources(NamedTuple):
@@ -55,7 +67,9 @@ class Listing(str):
 
 
 def current_device() -> int:
-    """Return the index of the current GPU, or `CPU` if there is none."""
+    """Return the index of the current GPU, or `CPU` if there is none or a card is emulated."""
+    if emulation.card:
+        return CPU
     runtime = load_cupy().cuda.runtime
     try:
         index = int(runtime.getDevice())
@@ -67,7 +81,7 @@ def current_device() -> int:
 
 def compiled(kernel: Kernel) -> Compiled:
     """Return the kernel's machine code, its PTX and the compiler's log."""
-    return _compile(kernel.program, get_device(current_device()).arch)
+    return _compile(kernel.program, _arch())
 
 
 def resources(kernel: Kernel) -> Resources:
@@ -83,7 +97,7 @@ def resources(kernel: Kernel) -> Resources:
         return int(_section(rf"(\d+) {unit}", report) or 0)
 
     return Resources(
-        arch=get_device(current_device()).arch,
+        arch=_arch(),
         registers=number("registers"),
         spill_stores=number("bytes spill stores"),
         spill_loads=number("bytes spill loads"),
@@ -103,7 +117,9 @@ def occupancy(kernel: Kernel, block: int, shared_mem: int = 0) -> float:
     if block > (used.launch_bound or block):
         return 0.0
     if device == CPU:
-        return resident_blocks(used, block, shared_mem) * threads / _THREADS
+        return (
+            resident_blocks(used, block, shared_mem) * threads / _MULTIPROCESSORS[used.arch].threads
+        )
     cuda, raw = load_cupy().cuda, kernel.raw(device)
     room = get_device(device).shared_per_block - raw.shared_size_bytes
     if shared_mem > room:
@@ -117,15 +133,16 @@ def occupancy(kernel: Kernel, block: int, shared_mem: int = 0) -> float:
 
 
 def resident_blocks(used: Resources, block: int, shared_mem: int = 0) -> int:
-    """Return how many blocks fit on one sm_90 multiprocessor."""
+    """Return how many blocks fit on one multiprocessor of an emulated card."""
+    room = _MULTIPROCESSORS[used.arch]
     warps = _round_up(block, 32) // 32
     registers_per_warp = _round_up(max(used.registers, 1) * 32, 256)
-    shared = _round_up(used.shared + shared_mem + _SHARED_RESERVED_PER_BLOCK, 128)
+    shared = _round_up(max(used.shared + shared_mem + room.reserved_per_block, 1), 128)
     return min(
-        _BLOCKS,
-        _THREADS // 32 // warps,
+        room.blocks,
+        room.threads // 32 // warps,
         _REGISTERS_PER_SCHEDULER // registers_per_warp * _SCHEDULERS // warps,
-        _SHARED // shared,
+        room.shared // shared,
     )
 
 
@@ -177,6 +194,11 @@ def find_disassembler() -> str | None:
     folders += [folder for root in sys.path for folder in Path(root).glob("nvidia/*/bin")]
     search = os.pathsep.join([os.environ.get("PATH", ""), *map(str, folders)])
     return shutil.which("nvdisasm", path=search)
+
+
+def _arch() -> int:
+    device = current_device()
+    return (get_device(CPU) if device == CPU else describe_gpu(device)).arch
 
 
 @functools.lru_cache(maxsize=64)

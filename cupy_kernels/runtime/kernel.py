@@ -3,12 +3,13 @@
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from . import arrays, inspection
 from .arguments import bind, extents
 from .build import Build
-from .device import CPU
+from .device import CPU, on_gpu
 from .geometry import Dims, check_block, check_grid
 from .installation import load_cupy
 from .signature import Signature
@@ -84,6 +85,9 @@ class Kernel:
 
     def raw(self, device_index: int) -> Any:
         """Return the ``cupy.RawKernel`` on one GPU."""
+        if self._build is None:
+            build = Build(self._assemble(), device_index)
+            self._build = self._build or build
         return self.build.raw(device_index)
 
     def __call__(self, grid: Dims, block: Dims, args: Sequence[Any], shared_mem: int = 0) -> None:
@@ -98,8 +102,10 @@ class Kernel:
             build.emulate(grid, block, values, shared_mem, extents(build.signature, args, arrays))
             return
         cuda = load_cupy().cuda
-        with cuda.Device(device) as gpu:
-            build.launch(gpu.id, cuda.get_current_stream().ptr, grid, block, values, shared_mem)
+        current = cuda.runtime.getDevice()
+        gpu = current if device is None else device
+        with nullcontext() if gpu == current else on_gpu(gpu):
+            build.launch(gpu, cuda.get_current_stream().ptr, grid, block, values, shared_mem)
 
     def __repr__(self) -> str:
         return inspection.describe(self)

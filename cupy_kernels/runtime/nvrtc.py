@@ -9,7 +9,7 @@ from .installation import load_cupy
 from .source import Program
 
 # What CuPy adds to every RawKernel, so that a report describes the code that runs.
-_CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+_FLUSH, _ALL_ON_DEVICE = "-ftz=true", "--device-as-default-execution-space"
 
 
 class CompileError(RuntimeError):
@@ -46,6 +46,25 @@ def compile_cubin(program: Program, arch: int | str) -> Compiled:
         return Compiled(nvrtc.getCUBIN(handle), ptx, nvrtc.getProgramLog(handle))
 
 
+def keeps_subnormals(options: Sequence[str]) -> bool:
+    """Tell whether ``options`` ask that float32 subnormals are not flushed to zero."""
+    return any(option.lstrip("-") == "ftz=false" for option in options)
+
+
+def compile_loadable(
+    text: str, options: Sequence[str], expressions: Sequence[str], arch: int
+) -> tuple[bytes, list[str]]:
+    """Return what the driver can load on ``arch``, and the mangled name of each expression."""
+    nvrtc = load_cupy().cuda.nvrtc
+    # For a card that is newer than NVRTC, the driver compiles the PTX.
+    known = max((each for each in nvrtc.getSupportedArchs() if each <= arch), default=arch)
+    target = f"-arch=sm_{arch}" if known == arch else f"-arch=compute_{known}"
+    with _compiled(text, [*options, target], expressions) as handle:
+        code = nvrtc.getCUBIN(handle) if known == arch else nvrtc.getPTX(handle)
+        names = [nvrtc.getLoweredName(handle, expression) for expression in expressions]
+    return code + b"\0", names  # CuPy drops the last byte, a zero, as if it ended a string.
+
+
 def lowered_names(text: str, options: Sequence[str], expressions: Sequence[str]) -> list[str]:
     """Return the mangled name of each kernel expression, generating no code if NVRTC allows."""
     nvrtc = load_cupy().cuda.nvrtc
@@ -70,12 +89,13 @@ def _toolkit_includes() -> tuple[str, ...]:
 @contextmanager
 def _compiled(text: str, options: Sequence[str], expressions: Sequence[str]) -> Iterator[int]:
     nvrtc = load_cupy().cuda.nvrtc
+    added = [_ALL_ON_DEVICE] if keeps_subnormals(options) else [_FLUSH, _ALL_ON_DEVICE]
     handle = nvrtc.createProgram(text, "program.cu", (), ())
     try:
         for expression in expressions:
             nvrtc.addNameExpression(handle, expression)
         try:
-            nvrtc.compileProgram(handle, [*options, *_CUPY_OPTIONS, *_toolkit_includes()])
+            nvrtc.compileProgram(handle, [*options, *added, *_toolkit_includes()])
         except nvrtc.NVRTCError as error:
             raise CompileError(nvrtc.getProgramLog(handle).strip() or str(error)) from None
         yield handle

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from .source import Program, without_comments
 # In the order of the enums in signature.cuh.
 SCALAR, POINTER, VIEW, STRUCT = range(4)
 _FAMILIES = (None, "float", "bfloat", "bool", "int", "uint")
+
+_Lower = Callable[[str, Sequence[str], Sequence[str]], list[str]]
 
 _PROBE = Path(__file__).with_suffix(".cuh").read_text()
 _ATTRIBUTE = r"__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
@@ -66,15 +69,18 @@ def kernel_names(text: str) -> list[str]:
     return list(dict.fromkeys(_DECLARATION.findall(without_comments(text))))
 
 
-def read_signature(program: Program) -> Signature:
-    """Return the signature of the program's entry; raise ``CompileError`` if it is not valid."""
-    symbol, report = _lowered(program)
+def read_signature(program: Program, lower: _Lower | None = None) -> Signature:
+    """Return the signature of the program's entry; raise ``CompileError`` if it is not valid.
+
+    ``lower`` stands in for ``lowered_names``, so that a compilation that is due can serve for both.
+    """
+    symbol, report = _lowered(program, lower or lowered_names)
     codes = [int(code) for code in re.findall(r"Ly(\d+)E", report)]
     names = _parameter_names(program, len(codes))
     return Signature(program.entry, symbol, tuple(map(_decode, names, codes)))
 
 
-def _lowered(program: Program) -> list[str]:
+def _lowered(program: Program, lower: _Lower) -> list[str]:
     key = digest(_PROBE, program.text, program.entry, *program.options)
     path = cache_dir() / "signatures" / f"{key}.json"
     try:
@@ -85,7 +91,7 @@ def _lowered(program: Program) -> list[str]:
         pass  # Absent or damaged: ask the compiler again.
     report = f"ck_probe::report<ck_probe::Of<decltype({program.entry})>::codes>"
     try:
-        names = lowered_names(_PROBE + program.text, full_options(program), [program.entry, report])
+        names = lower(_PROBE + program.text, full_options(program), [program.entry, report])
     except CompileError as error:
         raise _explained(error, program) from None
     try:

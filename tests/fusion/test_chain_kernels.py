@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -10,15 +12,18 @@ import torch.nn.functional as F
 from support import assert_compiles
 
 import bridge
+import models
 from bridge.launch import DTYPE_NAME
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.emit.plan import Layout, plan_chain
 from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.gradient import differentiate
 from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.nvrtc import compile_cubin
 from tests.dry_run import dry_run
+from tests.fuse_support import Net
 
 gpu = pytest.mark.gpu
 
@@ -209,6 +214,33 @@ def test_max_along_a_dim_keeps_nan_and_gives_the_first_tie_the_gradient(device, 
     assert x.grad.tolist() == [[1, 0, 0], [0, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    "reduce", [torch.max, torch.min, torch.amax, torch.amin], ids=lambda f: f.__name__
+)
+@pytest.mark.parametrize("values", [[1, torch.nan, 2, torch.nan], [2, -1, 2, -1]], ids=str)
+def test_an_extremum_of_all_elements_has_eagers_gradient(device, reduce, values):
+    x = torch.tensor(values, dtype=torch.float32, device=device, requires_grad=True)
+    ours, theirs = models.fuse(Net(lambda m, x: reduce(x)), strict=True), reduce
+    (expected,) = torch.autograd.grad(theirs(x), x)
+    for create_graph in (False, True):  # The second goes by the formula.
+        (found,) = torch.autograd.grad(ours(x), x, create_graph=create_graph)
+        torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def test_subnormals_are_kept(device):
+    def apply(pointwise, softmax, x, tiny):
+        smooth = [pointwise(name, x) for name in ("sigmoid", "exp", "silu", "mish")]
+        exact = [pointwise(name, tiny) for name in ("relu", "sqrt", "rsqrt", "log", "tanh")]
+        return [*smooth, softmax(x, 0), pointwise("mul", tiny, 0.5), *exact]
+
+    x = torch.tensor([-88.5, -88, -87.5, 0], device=device)
+    tiny = torch.tensor([1e-38, 1e-39, 1e-40, 1e-41], device=device)
+    run = executor(lambda b, *nodes: apply(b.pointwise, b.softmax, *nodes), [x, tiny])
+    expected = apply(in_torch, torch.softmax, x.double(), tiny.double())
+    for actual, exact in zip(run(x, tiny), expected, strict=True):
+        torch.testing.assert_close(actual.double(), exact, rtol=1e-5, atol=2**-149)
+
+
 def test_variance_does_not_cancel(device):
     x = torch.tensor([10000.0, 10001, 10002, 10003], device=device)
     assert executor(lambda b, x: b.var(x, 0, correction=0), [x])(x)[0].item() == 1.25
@@ -321,6 +353,24 @@ def test_a_very_long_chain_is_split(device):
     run = executor(build, [x])
     assert torch.equal(run(x)[0], x + 600)
     assert 1 < len(run.kernels(x)) < 10
+
+
+@pytest.mark.parametrize(
+    "link", [lambda b, x: b.add(x, 1), lambda b, x: b.max_pool(x, window(1, 1, 0, rank=1))]
+)
+def test_planning_does_not_recurse_on_the_length_of_a_chain(link):
+    b = Builder()
+    x = y = b.input((2, 5), "float32")
+    for _ in range(300):
+        y = link(b, y)
+    chain = b.finish([Output(b.mul(x, 2), "float32"), Output(y, "float32")])
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 450)
+    try:
+        assert plan_chain(chain, [Layout((5, 1))], EMULATED).steps
+        assert differentiate(chain, {0: (5, 1)}).reached == [0]
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def everything(b, x, bias):

@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 
+import bridge
 from bridge.ops import reduction
 from cupy_kernels.reductions.ir.nodes import REDUCERS
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
+from cupy_kernels.runtime.device import Device
 from cupy_kernels.runtime.signature import kernel_names
 from cupy_kernels.runtime.source import PACKAGE
 from tests.dry_run import dry_run
@@ -18,8 +20,8 @@ from tests.sanitize.verdict import FINISHED, TOOLS, found_planted, is_clean
 
 
 def planned_kernels(cases):
-    # The scheduler gives clusters to any card but the CPU.
-    with dry_run() as planned, mock.patch("cupy_kernels.reductions.schedule.passes.CPU", None):
+    clusters = mock.patch.object(Device, "has_clusters", True)
+    with bridge.emulate(card="H100"), clusters, dry_run() as planned:
         for case in cases.values():
             case("cpu")
     reduction._executor.cache_clear()  # The emulator could not run these plans.

@@ -90,7 +90,7 @@ def _register_extremum(name: str) -> None:
         if isinstance(dim, Lazy) or other is not None:
             return pointwise(f"{name}imum", input, floating(dim or other))
         if dim is None:  # Over all elements, ties share the gradient.
-            return _reduction(f"a{name}", _plain(f"a{name}"), input, None, False)
+            return _reduction(f"a{name}", _plain(f"{name}_all"), input, None, False)
         return Extremum(_reduction(name, _plain(name), input, int(dim), keepdim))
 
 

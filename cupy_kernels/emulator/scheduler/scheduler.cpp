@@ -181,7 +181,7 @@ EXPORT int __ck_launch(const Launch* request, Fault* report, int interruptible) 
   fegetenv(&environment);
   catch_signals(interruptible);
   if (sigsetjmp(launch_end, false) == 0) {
-    flush_subnormals_to_zero();
+    if (launch.flushes_subnormals) flush_subnormals_to_zero();
     run_grid();
   }
   current = nullptr;

@@ -38,6 +38,7 @@ struct Launch {
   const Region* shared;  // the static variables, then the dynamic array
   Size shared_count;
   Region code;
+  int flushes_subnormals;
 };
 
 struct Backtrace {

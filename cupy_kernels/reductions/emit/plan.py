@@ -21,7 +21,8 @@ from .source import generate
 
 # A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
 # its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
-_OPTIONS = ("--fmad=false",)
+# Subnormals are kept as torch keeps them: the log of a tiny probability is finite.
+_OPTIONS = ("--fmad=false", "--ftz=false")
 
 
 class Layout(NamedTuple):

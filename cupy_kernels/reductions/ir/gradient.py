@@ -185,8 +185,10 @@ class _Tape(Builder):
         match reducer, result:
             case "sum", _:
                 return g
-            case "amax" | "amin", _:
+            case "amax" | "amin" | "max_all" | "min_all", _:
                 ties = self.node("pointwise", [x, node], x.shape, "equal")
+                if reducer.endswith("_all"):
+                    ties = self._where_same(x, node, self.constant(1), 0)
                 return self.mul(self.pointwise("div", g, self.reduce("sum", ties, dims)), ties)
             case "max" | "min", _:
                 if reduced_count(node) > _MOST_POSITIONS[self.compute_dtype]:

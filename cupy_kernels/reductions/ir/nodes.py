@@ -32,6 +32,9 @@ REDUCERS: dict[str, Reducer] = {
     # These two differ from the last two in their gradient only: the first of tied elements gets it.
     "max": Reducer("Max"),
     "min": Reducer("Min"),
+    # And these in that NaNs count as tied, as in torch's max() of a whole tensor.
+    "max_all": Reducer("Max"),
+    "min_all": Reducer("Min"),
     "moments": Reducer("Moments", ("mean", "variance"), state_size=3),
     "softmax": Reducer("Softmax", ("peak", "total", "logsumexp"), state_size=2),
 }

@@ -9,7 +9,7 @@ from ...runtime.device import Device
 from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .memory import Buffer, Target
-from .tiling import WARP, choose_tiling
+from .tiling import Sharing, choose_tiling
 from .trace import Value
 from .work import is_turned, leading, longest_pack, state_size, work_of
 
@@ -32,7 +32,12 @@ class Geometry:
         self.extents = (volume(grouping.inner), volume(grouping.outer))
         self.cluster = self._cluster_size()
         self._work = work_of(grouping, self.cluster)
-        self.tiling = choose_tiling(self._work)
+        self._sharing = Sharing(
+            turns=self._work.turned_itemsize > 0,
+            state_sizes=(self._largest_state(X), self._largest_state(Y)),
+            room=device.shared_per_block // self.real_size,
+        )
+        self.tiling = choose_tiling(self._work, self._sharing)
         self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.own, strict=True)]
         if self.cluster > 1:
             self.tiles[X] = self.cluster
@@ -66,18 +71,7 @@ class Geometry:
 
     @property
     def shared_bytes(self) -> int:
-        """The most that any one step of transpose.cuh or reduce.cuh needs."""
-        tiling, (width, height) = self.tiling, self.tiling.tile
-        words = 0
-        if any(self.turn_run(operand) for operand in self.operands):
-            words = width * height + width // tiling.pack * max(1, WARP // tiling.threads_x)
-        for reduction in self.grouping.reductions:
-            if self.along(reduction) == X:
-                states = height * (tiling.threads_x // WARP)
-            else:
-                states = width * min(tiling.threads_y, tiling.threads // WARP)
-            words = max(words, states * state_size(reduction))
-        return words * self.real_size
+        return self._sharing.need(self.tiling) * self.real_size
 
     @property
     def reuses_shared(self) -> bool:
@@ -148,6 +142,10 @@ class Geometry:
             and all(axis in written.strides for axis in self.grouping.order if axis.size > 1)
             and all(read.strides == written.strides and not read.steps for read in reads)
         )
+
+    def _largest_state(self, group: int) -> int:
+        reductions = [each for each in self.grouping.reductions if self.along(each) == group]
+        return max(map(state_size, reductions), default=0)
 
     def _cluster_size(self) -> int:
         """How many blocks share a resident line along x."""

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
-from ...runtime.device import CPU, Device
+from ...runtime.device import Device
 from ...runtime.dtypes import ITEMSIZE
 from ..ir.nodes import REDUCERS, Node, Shape, dense_strides, stored_dtype
 from .axes import volume
@@ -21,6 +21,9 @@ from .trace import POOLS, Memory, MustStore, Trace
 
 # The bytes that move in the time that one more launch takes.
 _LAUNCH_BYTES = 2**22
+
+# A task yields each task that must come first: calls would nest as deep as the chain is long.
+Task = Iterator["Task"]
 
 
 def best_schedule(
@@ -55,9 +58,8 @@ class Schedule:
         device: Device,
         prefer_partial: bool = False,
     ) -> None:
-        has_clusters = device.arch >= 90 and device.index != CPU
         self._policy = Policy(
-            ITEMSIZE[real], 8 if has_clusters else 1, prefer_partial, frozenset(keep)
+            ITEMSIZE[real], 8 if device.has_clusters else 1, prefer_partial, frozenset(keep)
         )
         self._real, self._device = real, device
         self._keep = keep
@@ -68,9 +70,9 @@ class Schedule:
             self.memory = Memory(dict(given), to_store=set(to_store))
             self._passes: list[Trace] = []
             for target in targets:
-                self._realize(target)
+                _run(self._realize(target))
             for node in keep:
-                self._store(node)
+                _run(self._store(node))
             # A pool's result is smaller than its input, so it is better stored than done twice.
             repeated = self._repeated_pools() - to_store
             if not repeated:
@@ -93,7 +95,7 @@ class Schedule:
             target.buffer.strides = grouping.natural_strides(target)
         return Geometry(Grouping(trace, self._policy) if unplaced else grouping, self._device)
 
-    def _realize(self, target: Target, or_split: bool = False) -> bool:
+    def _realize(self, target: Target, or_split: bool = False) -> Generator[Task, None, bool]:
         """Adds the pass that writes `target`, after those that it needs. False if it gave up."""
         while True:
             try:
@@ -102,19 +104,19 @@ class Schedule:
             except MustStore as need:
                 node = need.node
                 if node.op == "reshape":
-                    self._store_reshaped(node)
+                    yield self._store_reshaped(node)
                 elif node is not target.node or target.buffer.role in ("in", "out"):
-                    self._store(node, or_split=True)
+                    yield self._store(node, or_split=True)
                 else:
                     assert not target.partial, f"no kernel can begin {node}"
-                    self._split(node)
+                    yield self._split(node)
                     if or_split:
                         return False
             else:
                 self._passes.append(trace)
                 return True
 
-    def _store(self, node: Node, or_split: bool = False) -> None:
+    def _store(self, node: Node, or_split: bool = False) -> Task:
         """With `or_split`, a long reduction is only begun: its user may do the merge itself."""
         if node in self.memory.stored:
             return
@@ -128,27 +130,27 @@ class Schedule:
                 self.memory.stored[node] = source
                 return
         or_split = or_split and node not in self.memory.to_store
-        if self._realize(Target(node, buffer), or_split):
+        if (yield from self._realize(Target(node, buffer), or_split)):
             assert buffer.strides is not None
             self.memory.stored[node] = Stored(buffer, buffer.strides)
 
-    def _store_reshaped(self, node: Node) -> None:
+    def _store_reshaped(self, node: Node) -> Task:
         """No split of the axes fits both shapes, but row-major memory does."""
         source = node.args[0]
         stored = self.memory.stored.get(source)
         if stored is None or stored.strides != dense_strides(source.shape):
             buffer = Buffer("scratch", source.shape, self._real, dense_strides(source.shape))
-            self._realize(Target(source, buffer))
+            yield self._realize(Target(source, buffer))
         else:
             buffer = stored.buffer
         self.memory.stored[node] = Stored(buffer, dense_strides(node.shape))
 
-    def _split(self, node: Node) -> None:
+    def _split(self, node: Node) -> Task:
         """Leaves partial states of a reduction, which every later trace then merges."""
         assert node.op == "reduce" and state_key(node) not in self.memory.partials, node
         words = REDUCERS[node.reduction.reducer].state_size
         buffer = Buffer("states", (1, words, *node.shape), self._real)
-        self._realize(Target(node, buffer, partial=True))
+        yield self._realize(Target(node, buffer, partial=True))
         self.memory.partials[state_key(node)] = buffer
 
     def _usual_strides(self, shape: Shape) -> Shape:
@@ -212,6 +214,15 @@ class Schedule:
             if geometry := self._fitted(targets, (first.reads | second.reads) - written):
                 return geometry.grouping.trace
         return None
+
+
+def _run(task: Task) -> None:
+    stack = [task]
+    while stack:
+        if (first := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(first)
 
 
 def _fastest(shape: Shape, strides: Shape) -> int | None:

@@ -54,9 +54,27 @@ class Work(NamedTuple):
     is_light: bool  # Whether registers are plentiful: one large operand, in float32.
 
 
+class Sharing(NamedTuple):
+    """What passes through shared memory, and how much of it the card has, in the kernel's reals."""
+
+    turns: bool
+    state_sizes: tuple[int, int]  # Of the largest reducer along x and along y, or 0.
+    room: int
+
+    def need(self, tiling: Tiling) -> int:
+        """The most that any one step of transpose.cuh or reduce.cuh takes."""
+        width, height = tiling.tile
+        staged = width * height + width // tiling.pack * max(1, WARP // tiling.threads_x)
+        along_x = height * (tiling.threads_x // WARP) * self.state_sizes[0]
+        along_y = width * min(tiling.threads_y, tiling.threads // WARP) * self.state_sizes[1]
+        return max(staged * self.turns, along_x, along_y)
+
+
 @functools.lru_cache(maxsize=4096)
-def choose_tiling(work: Work) -> Tiling:
-    return min(_candidates(work), key=lambda tiling: _cost(work, tiling))
+def choose_tiling(work: Work, sharing: Sharing) -> Tiling:
+    """The cheapest that fits. A narrow one always does, since a turned resident line is short."""
+    ranked = sorted(_candidates(work), key=lambda tiling: _cost(work, tiling))
+    return next(tiling for tiling in ranked if sharing.need(tiling) <= sharing.room)
 
 
 def _candidates(work: Work) -> Iterator[Tiling]:

@@ -148,7 +148,10 @@ class Trace:
     def _infer(self, node: Node, known: dict[Node, Placement | None]) -> Placement | None:
         """The placement at which `node` would share operands with what is traced already."""
         if node not in known:
-            known[node] = self._infer_anew(node, known) if len(known) < MAX_VALUES else None
+            is_near = len(known) < MAX_VALUES and self._depth <= MAX_DEPTH
+            self._depth += 1
+            known[node] = self._infer_anew(node, known) if is_near else None
+            self._depth -= 1
         return known[node]
 
     def _infer_anew(self, node: Node, known: dict[Node, Placement | None]) -> Placement | None:
