@@ -121,7 +121,7 @@ def occupancy(kernel: Kernel, block: int, shared_mem: int = 0) -> float:
             resident_blocks(used, block, shared_mem) * threads / _MULTIPROCESSORS[used.arch].threads
         )
     cuda, raw = load_cupy().cuda, kernel.raw(device)
-    room = get_device(device).shared_per_block - raw.shared_size_bytes
+    room = describe_gpu(device).shared_per_block - raw.shared_size_bytes
     if shared_mem > room:
         return 0.0
     if shared_mem > raw.max_dynamic_shared_size_bytes:

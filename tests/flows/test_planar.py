@@ -12,7 +12,7 @@ import bridge
 import models
 from bridge.ops.planar_formula import planar_formula
 from cupy_kernels.flows import partials, planar
-from cupy_kernels.runtime.device import EMULATED, get_device
+from cupy_kernels.runtime.device import EMULATED
 from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
 from models.functional import planar_flow
 
@@ -66,8 +66,7 @@ def test_values_and_gradients(device, dim, layers):
 
 
 @pytest.mark.parametrize("direction", [planar.forward_pass, planar.backward_pass])
-def test_more_rows_than_one_sweep_of_the_grid(device, direction):
-    card = get_device(0) if device == "cuda" else EMULATED
+def test_more_rows_than_one_sweep_of_the_grid(device, card, direction):
     plan = direction(planar.Stack(2, 1, "float32", "float32", False, card))
     inputs = draw([plan.most_blocks * plan.rows_per_block + 1001], 2, 1, device)
     grad = direction is planar.backward_pass

@@ -9,7 +9,7 @@ from support import assert_compiles
 from test_planar import draw
 
 import bridge
-from bridge.launch import launch
+from bridge.launch import device_of, launch
 from bridge.ops.planar_formula import planar_formula
 from cupy_kernels.flows import planar, planar_gram
 from cupy_kernels.runtime.device import EMULATED
@@ -24,6 +24,9 @@ def on_gpu(*values):
 def tensor_core_flow(*inputs, **options):
     with bridge.trace() as launches:
         results = planar_flow(*inputs, **options)
+    card = device_of(inputs[0])
+    if card.arch < 80 or (card.shared_per_block < 128 * 1024 and inputs[0].shape[-1] > 512):
+        pytest.skip(f"the {card.name} runs this stack without the tensor cores")
     assert launches[-1].name.startswith("planar_gram_forward")
     return results
 
