@@ -8,12 +8,19 @@ import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from filelock import FileLock
 
+from cupy_kernels.runtime.device import CARD_VARIABLE
 from cupy_kernels.runtime.nvrtc import compile_cubin
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def unless_held(reason):
+    """Skip a test while ``--card`` holds the process to another card."""
+    return pytest.mark.skipif(bool(os.environ.get(CARD_VARIABLE)), reason=reason)
 
 
 def assert_compiles(kernel):

@@ -5,6 +5,7 @@ for ``--ftz=false`` is compiled here, and CuPy loads the file.
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +14,9 @@ from .installation import load_cupy
 from .nvrtc import compile_loadable, full_options
 from .source import Program
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-
 
 class Binary:
-    """A program's code for one architecture, in the cache folder."""
+    """A program's code for one architecture, in the cache folder, with its checksum beside it."""
 
     def __init__(self, program: Program, arch: int) -> None:
         self._program, self._arch = program, arch
@@ -34,19 +33,22 @@ class Binary:
     def compile(self, text: str, options: Sequence[str], expressions: Sequence[str]) -> list[str]:
         """Save the code of ``text``, which holds the program; return the expressions' names."""
         code, names = compile_loadable(text, options, expressions, self._arch)
-        # The driver reads no further than the code's own end, so the checksum can follow it.
-        entry = code + hashlib.sha256(code).digest()
         try:
-            write_atomically(self._path, entry)
+            write_atomically(self._path, code)
+            write_atomically(self._path.with_suffix(".json"), _checksum(code))
         except OSError as error:
             warn_unwritable(str(self._path.parent), error.strerror)
             self._path = temporary_folder() / self._path.name
-            self._path.write_bytes(entry)
+            self._path.write_bytes(code)
         return names
 
     def _is_intact(self) -> bool:
         try:
-            entry = self._path.read_bytes()
+            checksum = self._path.with_suffix(".json").read_bytes()
+            return checksum == _checksum(self._path.read_bytes())
         except OSError:
             return False
-        return hashlib.sha256(entry[:-_CHECKSUM_BYTES]).digest() == entry[-_CHECKSUM_BYTES:]
+
+
+def _checksum(code: bytes) -> bytes:
+    return json.dumps(hashlib.sha256(code).hexdigest()).encode()

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import assert_compiles
+from support import assert_compiles, unless_held
 from test_planar import draw
 
 import bridge
@@ -45,6 +45,7 @@ def test_values(device, dim, layers, dtype):
     bridge.check(tensor_core_flow, plain_planar, *draw([rows], dim, layers, device, dtype))
 
 
+@unless_held("a T4 does not run the tensor-core kernel")
 def test_a_rows_result_does_not_depend_on_its_place(device):
     z, *parameters = draw([33], 83, 25, device, torch.float16)
     copies = 9001 if device == "cuda" else 3

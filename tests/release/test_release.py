@@ -17,6 +17,7 @@ import models
 from bridge import winners
 from bridge.fuser.convs import tuning
 from cupy_kernels.runtime.device import EMULATED
+from tests.support import unless_held
 
 STORED = Path(__file__).with_name("0.1.0")
 
@@ -85,6 +86,7 @@ def tuning_file(tmp_path, monkeypatch):
     monkeypatch.setattr(winners, "cache_dir", lambda: tmp_path)
 
 
+@unless_held("the stored entry is for the emulator's own card")
 def test_a_tuned_kernel_is_remembered(tuning_file):
     with bridge.emulate():
         best = tune_twice()

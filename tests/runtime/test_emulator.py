@@ -8,6 +8,7 @@ import torch
 
 from cupy_kernels.runtime.installation import load_cupy
 from cupy_kernels.runtime.kernel import Kernel
+from tests.support import unless_held
 
 LANES = np.arange(32)
 
@@ -92,6 +93,7 @@ def test_groups_of_a_warp_shuffle_independently(run):
     np.testing.assert_array_equal(out, np.concatenate([sums.repeat(n) for sums, n in parts]))
 
 
+@unless_held("a T4 has no warp reductions")
 def test_votes_matches_and_reductions(run):
     cases = {
         "__ballot_sync(~0u, lane % 4 == 1)": 0x22222222,
