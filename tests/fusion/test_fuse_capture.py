@@ -217,7 +217,7 @@ def test_forwards_that_fuse_child_by_child(name):
     with pytest.warns(UserWarning, match="the forward of Net runs in eager torch") as caught:
         eager = assert_runs_alike(BY_CHILDREN[name], whole=False)[1]
     assert sum("fuse:" in str(warning.message) for warning in caught) == 1
-    with pytest.raises(models.FusionError, match="the forward of Net|no kernel"):
+    with pytest.raises(models.FusionError, match=r"the forward of Net|no kernel"):
         models.fuse(eager, strict=True)(randn(2, 3, 6, 6))
 
 
