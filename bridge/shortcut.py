@@ -13,7 +13,7 @@ import torch
 from cupy_kernels.runtime.arguments import LARGEST, RANGE, Strided, overlaps
 from cupy_kernels.runtime.signature import POINTER, SCALAR, STRUCT, VIEW, Parameter, Signature
 
-from .tensors import PLAIN
+from .tensors import PLAIN, holds, span
 
 Bound = tuple[Sequence[Any], int | None, Sequence[Any]]
 
@@ -23,6 +23,8 @@ _NAMES = {
     "PLAIN": PLAIN,
     "Strided": Strided,
     "overlaps": overlaps,
+    "holds": holds,
+    "span": span,
 }
 
 # Each fragment checks argument {a}, and leaves in {v} the address that the kernel gets.
@@ -51,12 +53,13 @@ elif {a}.get_device() != device: return None
 _POINTER = """
 if {a} is None: {v} = 0
 else:{tensor}
-    if not {a}.is_contiguous(): return None
+    if not {a}.is_contiguous() or not holds({a}, {a}.numel()): return None
 """
 _VIEW = """
 if type({a}) is Strided: {a} = {a}.array
 {tensor}
 if len({a}_strides := {a}.stride()) != {rank}: return None
+if not holds({a}, {a}.numel() if {a}.is_contiguous() else span({a})): return None
 """
 _WRITTEN = "if {a} is not None: written.append({a})"
 _WRITTEN_VIEW = "if not {a}.is_contiguous() and overlaps({a}.shape, {a}_strides): return None"

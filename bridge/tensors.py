@@ -42,6 +42,8 @@ def describe(tensor: Any) -> tuple[int, str, int, bool]:
             f"this {type(tensor).__name__} has no plain memory: it is sparse, fake, sharded or "
             "inside a torch.func transform"
         )
+    if (reach := span(tensor)) and not holds(tensor, reach):
+        raise ValueError("its storage has been freed or shrunk, and no longer holds its elements")
     dtype = tensor.dtype
     if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         raise ValueError(
@@ -49,6 +51,11 @@ def describe(tensor: Any) -> tuple[int, str, int, bool]:
             "call .resolve_neg() or .resolve_conj() first"
         )
     return address, DTYPE_NAME[dtype], device, tensor.is_contiguous()
+
+
+def holds(tensor: torch.Tensor, reach: int) -> bool:
+    """Tell whether the storage still has ``reach`` elements from the first of ``tensor`` on."""
+    return (tensor.storage_offset() + reach) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def strides(tensor: torch.Tensor) -> Sequence[int]:

@@ -11,9 +11,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from bridge.workbench.leaves import named_tensors
 from bridge.workbench.stopwatch import copy_bandwidth, measure, require_gpu
 from bridge.workbench.timings import Sweep, Timings
-from bridge.workbench.trial import cuda_devices, named_tensors
+from bridge.workbench.trial import cuda_devices
 
 Function = Callable[..., Any]
 Candidates = Function | Sequence[Function] | Mapping[str, Function]

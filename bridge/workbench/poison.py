@@ -28,12 +28,8 @@ def poison_value(dtype: torch.dtype, second: bool = False) -> float | int | bool
     return torch.iinfo(dtype).max - (2 if second else 1)
 
 
-class PoisonedAllocations(TorchDispatchMode):
-    """While active, `torch.empty` and its relatives return poison, in backward passes too."""
-
-    def __init__(self, second: bool = False) -> None:
-        super().__init__()
-        self._second = second
+class Mode(TorchDispatchMode):
+    """A dispatch mode that leaves torch.compile alone."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -44,6 +40,14 @@ class PoisonedAllocations(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # The default wraps the handler in a guard that imports dynamo, which takes seconds.
         return False
+
+
+class PoisonedAllocations(Mode):
+    """While active, `torch.empty` and its relatives return poison, in backward passes too."""
+
+    def __init__(self, second: bool = False) -> None:
+        super().__init__()
+        self._second = second
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bridge.rules import Rule
 from bridge.workbench.checking import Expectation
+from bridge.workbench.copies import Copies, addresses
 from bridge.workbench.stopwatch import device_microseconds
-from bridge.workbench.trial import copy_with_layout
 from bridge.workbench.tuned import Candidate, by_name
 from cupy_kernels.runtime.arguments import Strided
 from cupy_kernels.runtime.kernel import Kernel
@@ -36,26 +36,31 @@ class ProvingGround:
         self._compared: list[str] = []
         self._expectation = Expectation(self._expected, self._args, grad=False)
         # The other written buffers carry something in: a value to update, or scratch state.
-        read = {id(values[name]) for name in self._reference.names}
-        self._pure_outputs = [name for name in self._compared if id(values[name]) not in read]
+        read = [values[name] for name in self._reference.names if isinstance(values[name], Tensor)]
+        self._pure_outputs = [
+            name for name in self._compared if not any(_meet(values[name], other) for other in read)
+        ]
 
     def problem(self, candidate: Candidate, repeatable: bool) -> str | None:
         """Return why the candidate fails the check, or None if it passes."""
+        strays: dict[str, str] = {}
 
         def results(*args: Any) -> dict[str, Tensor]:
-            own = self._with_own_buffers(args)
+            own, copies = self._with_own_buffers(args)
             values = by_name(self._kernel, own)
             for name in self._pure_outputs:
                 values[name].copy_(torch.empty_like(values[name]))  # Poison, inside a check.
             candidate.launch(self._launch, own)
+            strays.update(copies.strays())
             return {name: values[name] for name in self._compared}
 
         problems = self._expectation.judge(results, repeatable).problems
+        problems += [f"{name}: {fault}" for name, fault in strays.items()]
         return problems[0] if problems else None
 
     def microseconds(self, candidate: Candidate, cold: bool) -> float:
         """Return the candidate's time on the GPU. Every launch starts from the same contents."""
-        own = self._with_own_buffers(self._args)
+        own, _ = self._with_own_buffers(self._args)
         original, values = by_name(self._kernel, self._args), by_name(self._kernel, own)
         updated = [name for name in self._written if name not in self._pure_outputs]
 
@@ -68,7 +73,7 @@ class ProvingGround:
         )
 
     def _expected(self, *args: Any) -> dict[str, Tensor]:
-        values = by_name(self._kernel, self._with_own_buffers(args))
+        values = by_name(self._kernel, self._with_own_buffers(args)[0])
         result = self._reference(values)
         if not isinstance(result, Mapping):
             tensors = result if isinstance(result, tuple | list) else (result,)
@@ -87,10 +92,21 @@ class ProvingGround:
         self._compared = list(result)
         return dict(result)
 
-    def _with_own_buffers(self, args: Sequence[Any]) -> list[Any]:
-        """Swap each written tensor for a copy, wherever it appears among the arguments."""
+    def _with_own_buffers(self, args: Sequence[Any]) -> tuple[list[Any], Copies]:
+        """Swap each written tensor for a copy, and with it any that shares its storage."""
         values = by_name(self._kernel, args)
-        copies = {id(values[name]): copy_with_layout(values[name]) for name in self._written}
-        own = [copies.get(id(value), value) for value in values.values()]
+        storages = {values[name].untyped_storage().data_ptr() for name in self._written}
+        tensors = {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in storages
+        }
+        copies = Copies(tensors)
+        own = [copies.of(value) if name in tensors else value for name, value in values.items()]
         pairs = zip(own, args, strict=True)
-        return [Strided(value) if isinstance(arg, Strided) else value for value, arg in pairs]
+        return [Strided(new) if isinstance(old, Strided) else new for new, old in pairs], copies
+
+
+def _meet(first: Tensor, second: Tensor) -> bool:
+    one, other = addresses(first), addresses(second)
+    return max(one.start, other.start) < min(one.stop, other.stop)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from bridge.tensors import span
 from bridge.workbench.accuracy import differs
-
-# A copy keeps its address modulo this many bytes, so a misaligned view stays misaligned.
-_ALIGNMENT = 64
+from bridge.workbench.copies import Copies, promoted
+from bridge.workbench.leaves import named_results, named_tensors
 
 
 @dataclass
@@ -23,14 +21,21 @@ class Trial:
     """Everything that one run produced, each tensor under the name that a report gives it."""
 
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    labels: dict[str, Any] = field(default_factory=dict)
     input_gradients: dict[str, Tensor] = field(default_factory=dict)
     parameter_gradients: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
+    updated_buffers: list[str] = field(default_factory=list)
     # Inputs and parameters that the run changed, as (before, after).
     modified: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # The outputs themselves, where `outputs` holds copies, and their addresses at the time.
     returned: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)
+    # Writes beside an input's elements, by the input's name.
+    strays: dict[str, str] = field(default_factory=dict)
+    drew_numbers: bool = False
+    # The run has parameters of its own, which cannot be matched with the reference's by name.
+    has_unnamed_parameters: bool = False
 
     @property
     def results(self) -> dict[str, Tensor]:
@@ -44,81 +49,90 @@ def run_trial(
     *,
     upstream: dict[str, Tensor] | None = None,
     promote: bool = False,
+    reference: nn.Module | None = None,
 ) -> Trial:
     """Call `function` on copies of `inputs`, in float64 if `promote`.
 
     Gradients are taken when `upstream` is given. It maps output names to their gradients, and
-    missing ones are drawn at random and added, so that later trials get the same.
+    missing ones are drawn at random and added, so that later trials get the same. A plain function
+    is differentiated by the parameters of `reference`, which it may have closed over.
     """
     trial = Trial()
     grad = upstream is not None
     originals = named_tensors(tuple(inputs), "input")
-    copies = {id(tensor): copy_with_layout(tensor, promote) for tensor in originals.values()}
-    for copy in copies.values():
-        copy.requires_grad_(grad and (copy.is_floating_point() or copy.is_complex()))
-    arguments = pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], tuple(inputs))
+    copies = Copies(originals, promote)
+    leaves = {name: copies.of(tensor) for name, tensor in originals.items()}
+    for leaf in leaves.values():
+        leaf.requires_grad_(grad and (leaf.is_floating_point() or leaf.is_complex()))
+    arguments = pytree.tree_map_only(Tensor, copies.of, tuple(inputs))
     module = module_of(function)
     devices = cuda_devices([*originals.values(), *module.parameters()])
 
     with _borrowed(module, promote), torch.random.fork_rng(devices), torch.set_grad_enabled(grad):
-        parameters = {_plain(name): value for name, value in module.named_parameters()}
-        before = {name: value.detach().clone() for name, value in parameters.items()}
-        outputs = named_tensors(function(*arguments), "output", results=True)
+        parameters, buffers = _state(module)
+        before = {name: value.detach().clone() for name, value in (parameters | buffers).items()}
+        before |= {name: value.detach() for name, value in originals.items()}
+        generators = _generator_states(devices)
+        outputs, trial.labels = named_results(function(*arguments))
+        trial.drew_numbers = not all(map(torch.equal, generators, _generator_states(devices)))
         trial.outputs = {name: value.detach().clone() for name, value in outputs.items()}
         trial.returned = {name: (out.detach(), out.data_ptr()) for name, out in outputs.items()}
-        leaves = {name: copies[id(tensor)] for name, tensor in originals.items()}
         if upstream is not None:
-            _differentiate(trial, outputs, upstream, leaves, parameters)
-        for name, buffer in module.named_buffers():
-            trial.buffers[f"buffer {_plain(name)}"] = buffer.detach().clone()
+            trained = parameters
+            if not is_module(function) and reference is not None and (own := _state(reference)[0]):
+                reached = _leaves_behind(outputs) - set(map(id, leaves.values()))
+                trial.has_unnamed_parameters = bool(reached - set(map(id, own.values())))
+                trained = {} if trial.has_unnamed_parameters else own
+            _differentiate(trial, outputs, upstream, leaves, trained)
+        for name, buffer in _state(module)[1].items():
+            trial.buffers[name] = buffer.detach().clone()
+            if name in before and _changed(before[name], buffer):
+                trial.updated_buffers.append(name)
         for name, now in (leaves | parameters).items():
-            old = (originals[name] if name in originals else before[name]).detach()
-            if old.shape != now.shape or differs(old, now.detach()).any():
-                trial.modified[name] = (old, now.detach().clone())
+            if _changed(before[name], now):
+                trial.modified[name] = (before[name], now.detach().clone())
+        trial.strays = copies.strays()
     return trial
 
 
-def named_tensors(tree: Any, root: str, results: bool = False) -> dict[str, Tensor]:
-    """The tensors in nested tuples, lists and dicts, under names like `output[1]['mean']`.
-
-    Named tuples go by position, so that `(values, indices)` matches torch's return types. For
-    `results`, numbers count as tensors, and containers that could not be rebuilt are opened too.
-    """
-    if isinstance(tree, Tensor):
-        return {root: tree}
-    if results and isinstance(tree, bool | int | float):
-        return {root: torch.tensor(tree, dtype=torch.float64 if type(tree) is float else None)}
-    found: dict[str, Tensor] = {}
-    if results and is_dataclass(tree):
-        for member in fields(tree):
-            found |= named_tensors(getattr(tree, member.name), f"{root}.{member.name}", results)
-    elif isinstance(tree, dict | tuple | list) and (results or not pytree.tree_is_leaf(tree)):
-        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            found |= named_tensors(branch, f"{root}[{key!r}]", results)
-    return found
-
-
-def copy_with_layout(tensor: Tensor, promote: bool = False) -> Tensor:
-    """A detached copy with the same strides, gaps, overlaps and misalignment."""
-    tensor = tensor.detach()
-    dtype = _promoted(tensor.dtype) if promote else tensor.dtype
-    if tensor.numel() == 0:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
-    offset = int(tensor.storage_offset())
-    lead = offset % (_ALIGNMENT // tensor.element_size())
-    memory = tensor.as_strided((lead + span(tensor),), (1,), offset - lead).to(dtype, copy=True)
-    return memory.as_strided(tensor.shape, tensor.stride(), lead).detach()
+def is_module(function: Callable[..., Any]) -> bool:
+    """Tell whether `function` is a module or a module's method."""
+    return isinstance(getattr(function, "__self__", function), nn.Module)
 
 
 def module_of(function: Callable[..., Any]) -> nn.Module:
     """The module that `function` is, or is a method of; an empty one for a plain function."""
-    owner = getattr(function, "__self__", function)
-    return owner if isinstance(owner, nn.Module) else nn.Module()
+    owner: Any = getattr(function, "__self__", function)
+    return owner if is_module(function) else nn.Module()
 
 
 def cuda_devices(tensors: Sequence[Tensor]) -> list[int]:
     """The indices of the GPUs that hold any of the tensors."""
     return sorted({tensor.get_device() for tensor in tensors if tensor.is_cuda})
+
+
+def _state(module: nn.Module) -> tuple[dict[str, nn.Parameter], dict[str, Tensor]]:
+    parameters = {_plain(name): value for name, value in module.named_parameters()}
+    return parameters, {f"buffer {_plain(name)}": value for name, value in module.named_buffers()}
+
+
+def _changed(old: Tensor, now: Tensor) -> bool:
+    return old.shape != now.shape or bool(differs(old, now.detach()).any())
+
+
+def _generator_states(devices: Sequence[int]) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, devices)]
+
+
+def _leaves_behind(outputs: dict[str, Tensor]) -> set[int]:
+    """The ids of the tensors that a backward pass from `outputs` would give a gradient."""
+    pending = [output.grad_fn for output in outputs.values()]
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _differentiate(
@@ -163,7 +177,10 @@ def _borrowed(module: nn.Module, promote: bool) -> Iterator[None]:
         for name, tensor in table.items()
         if tensor is not None
     ]
-    copies = {id(tensor): copy_with_layout(tensor, promote) for _, _, tensor in slots}
+    copies = {
+        id(held): held.detach().to(promoted(held.dtype) if promote else held.dtype, copy=True)
+        for _, _, held in slots
+    }
     if promote:
         for _, _, tensor in slots:
             if isinstance(tensor, nn.Parameter):
@@ -177,12 +194,6 @@ def _borrowed(module: nn.Module, promote: bool) -> Iterator[None]:
             table[name] = tensor
             if not promote and differs(tensor.detach(), copies[id(tensor)]).any():
                 tensor.data.copy_(copies[id(tensor)])
-
-
-def _promoted(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
 
 
 def _plain(name: str) -> str:
