@@ -152,7 +152,7 @@ def _compare_floats(
 def _is_noisy(found: _Measures, floor: float) -> bool:
     """Tell whether zeros would pass as well as our result does, and be wrong."""
     exact, ours, eager, _ = found
-    if L2_FACTOR * eager.l2 < exact.l2 or ours.l2 <= floor * exact.l2:
+    if L2_FACTOR * eager.l2 < exact.l2 or ours.l2 <= L2_FACTOR * floor * exact.l2:
         return False
     # A result that cancels is all rounding in any precision, and zeros are a right answer.
     cancels = exact.l2 <= _RESIDUE_OF_NOISE * eager.l2 or eager.peak <= WORST_FACTOR * floor

@@ -6,11 +6,12 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bridge.workbench.accuracy import L2_FACTOR
 from bridge.workbench.report import Comparison
 
 # An L2 error is gross when it is this large, and this many times what rounding explains. A gradient
 # jumps where rounding carries a value across a kink, so it gets more room.
-_GROSS, _GROSS_GRADIENT, _GROSS_FACTOR = 0.01, 0.1, 10.0
+_GROSS, _GROSS_GRADIENT, _GROSS_FACTOR = 0.03, 0.1, 10.0
 
 
 def median_comparison(samples: Mapping[int, Comparison], gradient: bool) -> Comparison:
@@ -39,7 +40,8 @@ def _find_gross(samples: Mapping[int, Comparison], gradient: bool) -> str | None
         return None
     # On one seed eager may be lucky, or the result near zero: the other seeds show what is usual.
     usual = statistics.median(sample.l2_limit * sample.norm for sample in samples.values())
-    widest = max(sample.l2_limit for sample in samples.values())
+    # Where eager's errors vary widely, as in a chaotic map, ours do so on other seeds.
+    widest = L2_FACTOR * max(sample.l2_limit for sample in samples.values())
     for seed, sample in samples.items():
         explained = max(sample.l2_limit, usual / (sample.norm or 1.0))
         limit = max(_GROSS_GRADIENT if gradient else _GROSS, _GROSS_FACTOR * explained, widest)

@@ -15,6 +15,9 @@ constexpr int CHUNKS = ck::ceil_div(LAYERS, CHUNK);
 
 __device__ __forceinline__ int layer_at(int step) { return INVERSE ? LAYERS - 1 - step : step; }
 
+__device__ __forceinline__ Real positive(Real raw) { return ck::softplus(ck::held(raw)); }
+__device__ __forceinline__ Real slope_of_positive(Real raw) { return ck::sigmoid(ck::held(raw)); }
+
 // The positive alpha and gamma of a sample's layers.
 struct Shapes {
 #if PER_SAMPLE
@@ -24,8 +27,8 @@ struct Shapes {
       : raw_alpha(alpha), raw_beta(beta) {}
 
   __device__ __forceinline__ Step step(i64 row, int layer, Real distance) const {
-    return Step::at(ck::softplus(Real(*numbers_of(raw_alpha, row).at(layer))),
-                    ck::softplus(Real(*numbers_of(raw_beta, row).at(layer))), distance);
+    return Step::at(positive(Real(*numbers_of(raw_alpha, row).at(layer))),
+                    positive(Real(*numbers_of(raw_beta, row).at(layer))), distance);
   }
 #else
   const ck::Pack<Real, 2>* of_layer;
@@ -33,7 +36,7 @@ struct Shapes {
   __device__ __forceinline__ Shapes(Numbers alpha, Numbers beta) {
     __shared__ ck::Pack<Real, 2> table[LAYERS];
     for (int layer = threadIdx.x; layer < LAYERS; layer += BLOCK) {
-      table[layer] = {{ck::softplus(Real(alpha[layer])), ck::softplus(Real(beta[layer]))}};
+      table[layer] = {{positive(Real(alpha[layer])), positive(Real(beta[layer]))}};
     }
     __syncthreads();
     of_layer = table;
@@ -94,6 +97,11 @@ radial_forward(const Stored* __restrict__ z, Vectors center, Numbers alpha, Numb
         if (lane() == i) kept = step;
       }
       sum += kept.log_det(DIM);
+      if (kept.r < Real(1e-20)) {  // Seldom, so the raw numbers are read again.
+        const int layer = layer_at(first + lane());
+        sum += kept.lost_log_det(DIM, Real(*numbers_of(alpha, row).at(layer)),
+                                 Real(*numbers_of(beta, row).at(layer)));
+      }
     }
     sum = ck::warp_sum<TURN>(sum);
     if (real) x.store(y + row * DIM);
@@ -123,8 +131,8 @@ struct Gradients {
                                         Layers raw_beta) const {
     gradient.center.store<PER_SAMPLE ? PACK : 1>(center + layer * DIM);
     if (lane() == 0) {
-      alpha[layer] = Gradient(gradient.alpha * ck::sigmoid(Real(*raw_alpha.at(layer))));
-      beta[layer] = Gradient(gradient.gamma * ck::sigmoid(Real(*raw_beta.at(layer))));
+      alpha[layer] = Gradient(gradient.alpha * slope_of_positive(Real(*raw_alpha.at(layer))));
+      beta[layer] = Gradient(gradient.gamma * slope_of_positive(Real(*raw_beta.at(layer))));
     }
   }
 };

@@ -15,6 +15,12 @@ template <class T> __device__ __forceinline__ T log_of_stretch(T excess, T stret
   return excess > T(-0.5) ? log1p(excess) : log(stretch);
 }
 
+// A raw alpha or gamma, held where the reciprocal of its softplus still leaves room to multiply.
+template <class T> __device__ __forceinline__ T held(T raw) {
+  constexpr T LOWEST = sizeof(T) == 8 ? -690 : -69;
+  return raw < LOWEST ? LOWEST : raw;
+}
+
 template <class T> struct RadialGradient {
   T distance, alpha, gamma;
 };
@@ -48,6 +54,15 @@ template <class T, bool INVERTED> struct RadialStep {
     return INVERTED ? -sum : sum;
   }
 
+  // A held alpha or gamma matters only to an r of its own size, where both stretches go as
+  // gamma / alpha. This is what log_det() then lacks.
+  __device__ __forceinline__ T lost_log_det(int dim, T raw_alpha, T raw_gamma) const {
+    constexpr T NEAR = 1 << 30;
+    const T of_alpha = r < alpha * NEAR ? held(raw_alpha) - raw_alpha : T(0);
+    const T of_gamma = r < gamma * NEAR ? held(raw_gamma) - raw_gamma : T(0);
+    return T(INVERTED ? -dim : dim) * (of_alpha - of_gamma);
+  }
+
   // The chain rule from the gradients of pull() and log_det().
   __device__ __forceinline__ RadialGradient<T> backward(T grad_pull, T grad_log_det,
                                                         int dim) const {
@@ -61,14 +76,15 @@ template <class T, bool INVERTED> struct RadialStep {
     // s = 1 + excess and t = 1 + alpha q excess; the pull is s - 1, or 1 / s - 1 when inverted.
     const T over_s = (alpha + r) * p;
     const T grad_s = grad_log_s * over_s + (INVERTED ? -grad_pull * over_s * over_s : grad_pull);
-    const T grad_excess = grad_s + grad_t * alpha * q;
+    const T grad_excess = grad_s + grad_t * (alpha * q);
 
-    const T grad_r = -excess * q * (grad_excess + grad_t * alpha * q);
+    // The order of the factors keeps the products in range when alpha is tiny.
+    const T grad_r = -excess * (q * (grad_excess + grad_t * (alpha * q)));
     const T grad_alpha = q * (grad_t * excess * r * q - grad_excess * s);
     const T grad_gamma = q * grad_excess;
     if constexpr (!INVERTED) return {grad_r, grad_alpha, grad_gamma};
-    // r is defined by r s = distance, whose slope in r is t.
-    const T grad_distance = grad_r * over_t;
+    // r is defined by r s = distance, whose slope in r is t. At the center, t may be next to 0.
+    const T grad_distance = r == T(0) ? T(0) : grad_r * over_t;
     const T moved = grad_distance * r * q;
     return {grad_distance, grad_alpha + moved * s, grad_gamma - moved};
   }

@@ -1,15 +1,19 @@
 """Runs transforms one after another, and lets each coupling layer do its neighbours' copying."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributions import Transform
+from torch.distributions import Transform, constraints
+from torch.distributions.transforms import _InverseTransform
 
+from .context import takes_context
 from .coupling import Carry, Coupling
 from .coupling_links import Link, is_plain, run_links
 from .permutation import Permutation
+from .steps import batch_for_rows, call_step, event_dims
+from .transform import FlowTransform, parts_of
 
 
 class TransformStep(nn.Module):
@@ -20,18 +24,64 @@ class TransformStep(nn.Module):
         self.transform = transform
         if not isinstance(transform, nn.Module):
             # The inverse of a transform with parameters is no module itself.
-            self.owners = nn.ModuleList(_modules_in(transform))
+            self.owners = nn.ModuleList(
+                [part for part in parts_of(transform) if isinstance(part, nn.Module)]
+            )
 
-    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def conditional(self) -> bool:
+        """Whether this is a ``FlowTransform``, or its inverse, that still lacks its context."""
+        inner = self._uninverted()
+        if not isinstance(inner, FlowTransform) or inner.arguments:
+            return False
+        # A coupling layer that names no context size does not say that it needs one.
+        return takes_context(inner.module) and getattr(inner.module, "context", 0) is not None
+
+    def forward(self, z: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if context is not None:
+            return self._with_context(z, context, False)
         y = self.transform(z)
         return y, self.transform.log_abs_det_jacobian(z, y)
 
-    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+    def inverse(self, y: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if context is not None:
+            return self._with_context(y, context, True)
         z = self.transform.inv(y)
         return z, -self.transform.log_abs_det_jacobian(z, y)
 
+    def forward_shape(self, shape: torch.Size) -> torch.Size:
+        return self.transform.forward_shape(shape)
+
+    def inverse_shape(self, shape: torch.Size) -> torch.Size:
+        return self.transform.inverse_shape(shape)
+
     def extra_repr(self) -> str:
         return "" if isinstance(self.transform, nn.Module) else repr(self.transform)
+
+    def _event_axes(self, context: Tensor | None) -> tuple[int, int]:
+        return self.transform.domain.event_dim, self.transform.codomain.event_dim
+
+    def _support(self, output: bool) -> constraints.Constraint:
+        return self.transform.codomain if output else self.transform.domain
+
+    def _uninverted(self) -> Any:
+        is_inverse = isinstance(self.transform, _InverseTransform)
+        return self.transform.inv if is_inverse else self.transform
+
+    def _with_context(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        inner = self._uninverted()
+        call = inner.module.inverse if inverse == (inner is self.transform) else inner.module
+        return call(x, context=context)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # torch's copy of an inverse forgets what it is the inverse of.
+        state, inner = super().__getstate__(), self._uninverted()
+        return state if inner is self.transform else state | {"transform": None, "inverted": inner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "inverted" in state:
+            self.transform = vars(self).pop("inverted").inv
 
 
 def as_step(transform: nn.Module | Transform) -> nn.Module:
@@ -46,47 +96,31 @@ def as_step(transform: nn.Module | Transform) -> nn.Module:
     return transform
 
 
-def takes_context(step: nn.Module) -> bool:
-    """Tell whether ``step`` is to be given the flow's context."""
-    if hasattr(step, "conditional"):
-        return bool(step.conditional)
-    return "context" in inspect.signature(step.forward).parameters
-
-
-def event_dims(step: nn.Module, inverse: bool) -> tuple[int, int]:
-    """Return how many trailing axes ``step`` treats as one event, in its input and its output."""
-    if isinstance(step, TransformStep):
-        before, after = step.transform.domain.event_dim, step.transform.codomain.event_dim
-        return (after, before) if inverse else (before, after)
-    dims = getattr(step, "event_dim", 1)
-    return dims, dims
-
-
-def sum_trailing(tensor: Tensor, dims: int) -> Tensor:
-    """Sum over the last ``dims`` axes, which may be none."""
-    return tensor.flatten(-dims).sum(-1) if dims else tensor
-
-
 def run_chain(
     steps: Sequence[Any],
     contexts: Sequence[Tensor | None],
     x: Tensor,
-    event_dim: int,
+    dims: tuple[int, int],
     inverse: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Apply ``steps`` in the order given, and sum their log-dets over events of ``event_dim``."""
+    """Apply ``steps`` in the order given, and sum their log-dets over each event.
+
+    ``dims`` are the trailing axes of one event of ``x``, and of one context.
+    """
+    event_dim, context_dims = dims
+    if x.dim() < event_dim:
+        raise ValueError(f"an event has {event_dim} axes, got an input of shape {tuple(x.shape)}")
     carry, position = Carry(x), 0
     while position < len(steps):
-        links, position = _take_links(steps, contexts, position, event_dim, inverse)
+        dims = event_dim, context_dims
+        links, position = _take_links(steps, contexts, position, carry.x, dims, inverse)
         if links:
             carry = run_links(links, carry, inverse)
             continue
         step, context = steps[position], contexts[position]
         position += 1
-        call = step.inverse if inverse else step
-        x, log_det = call(carry.x) if context is None else call(carry.x, context=context)
-        before, after = event_dims(step, inverse)
-        log_det = sum_trailing(log_det, event_dim - before)
+        x, log_det = call_step(step, carry.x, context, inverse, dims)
+        before, after = event_dims(step, inverse, context)
         event_dim += after - before
         carry = Carry(x, log_det if carry.log_det is None else carry.log_det + log_det)
     if carry.log_det is None:
@@ -98,7 +132,8 @@ def _take_links(
     steps: Sequence[Any],
     contexts: Sequence[Tensor | None],
     position: int,
-    event_dim: int,
+    x: Tensor,
+    dims: tuple[int, int],
     inverse: bool,
 ) -> tuple[list[Link], int]:
     """Return the coupling layers from ``position`` on, each with the permutation that follows it,
@@ -109,11 +144,11 @@ def _take_links(
         if position == len(steps) or not is_plain(steps[position], kind):
             return False
         step = steps[position]
-        return step.event_dim == event_dim and (
-            not links or step.features == links[0].layer.features
-        )
+        return step.event_dim == dims[0] and (not links or step.features == links[0].layer.features)
 
     while comes_next(Coupling):
+        if batch_for_rows(steps[position], x, contexts[position], dims) is not None:
+            break
         links.append(Link(steps[position], contexts[position], None))
         position += 1
         if comes_next(Permutation):
@@ -122,11 +157,3 @@ def _take_links(
             links[-1] = Link(links[-1].layer, links[-1].context, destination)
             position += 1
     return links, position
-
-
-def _modules_in(transform: Any) -> list[nn.Module]:
-    if isinstance(transform, nn.Module):
-        return [transform]
-    inner = [*getattr(transform, "parts", ()), *getattr(transform, "transforms", ())]
-    inner += [getattr(transform, name, None) for name in ("_inv", "base_transform")]
-    return [module for part in inner if isinstance(part, Transform) for module in _modules_in(part)]

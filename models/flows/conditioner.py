@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from .context import accepts, common_batch, spread, unwrap
+
 _CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
@@ -22,13 +24,23 @@ def default_conditioner(sizes: Sequence[int], pixel_dims: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def condition(conditioner: nn.Module, kept: Tensor, context: Tensor | None, dims: int) -> Tensor:
+def joins_context(conditioner: nn.Module) -> bool:
+    """Tell whether ``conditioner`` takes one argument only, and so a context as more features."""
+    return _is_stock(conditioner) or not accepts(conditioner, 2)
+
+
+def condition(
+    conditioner: nn.Module, kept: Tensor, context: Tensor | None, dims: int, sized: bool
+) -> Tensor:
     """Call ``conditioner`` on the kept features, which are the first of ``dims`` trailing axes.
 
-    A module that can take only one argument gets the context as further features.
+    ``sized`` says that the layer was told the size of a context, which so is a vector.
     """
-    if type(conditioner).forward not in (nn.Sequential.forward, nn.Linear.forward):
-        return conditioner(kept) if context is None else conditioner(kept, context)
+    if not _is_stock(conditioner):
+        if context is None:
+            return conditioner(kept)
+        if accepts(conditioner, 2):
+            return conditioner(*_side_by_side(kept, context, dims, sized))
     if context is not None:
         kept = join_context(kept, context, dims)
     if dims == 1 or kept.dim() == dims + 1:
@@ -54,3 +66,21 @@ def join_context(kept: Tensor, context: Tensor, dims: int) -> Tensor:
     if pixels:
         context = context[(..., *[None] * len(pixels))].expand(*context.shape, *pixels)
     return torch.cat([kept, context], dim=-dims)
+
+
+def _is_stock(conditioner: nn.Module) -> bool:
+    return type(unwrap(conditioner)).forward in (nn.Sequential.forward, nn.Linear.forward)
+
+
+def _side_by_side(kept: Tensor, context: Tensor, dims: int, sized: bool) -> tuple[Tensor, Tensor]:
+    """Expand both to one batch. A context of another layout is left to the conditioner."""
+    batch = kept.shape[:-dims]
+    common = common_batch(batch, context, 1)
+    if common is None:
+        return kept, context
+    own = context.shape[:-1]
+    # A number for each event, a vector for each set of events, or an image beside an image.
+    leads = context.shape == batch or (own and own == batch[: len(own)])
+    if not sized and (leads or (dims > 1 and len(own) > len(batch))):
+        return kept, context
+    return spread(kept, common, dims), spread(context, common, 1)

@@ -94,7 +94,7 @@ class Coupling(nn.Module):
         if kept is None:
             (x,) = autocast_inputs(x)
             kept = self.kept_features(x)
-        parameters = condition(self.conditioner, kept, context, self.event_dim)
+        parameters = condition(self.conditioner, kept, context, self.event_dim, bool(self.context))
         check_floating(input=x, parameters=parameters)
         axis = x.dim() - self.event_dim
         if parameters.shape != (*x.shape[:axis], self.outputs, *x.shape[axis + 1 :]):

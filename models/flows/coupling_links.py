@@ -12,7 +12,13 @@ from bridge.op.base import is_traced
 from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
 
-from .coupling import Carry, Coupling
+from .coupling import AffineCoupling, Carry, Coupling, SplineCoupling
+
+# What a call of a layer, or of its conditioner, goes through.
+_METHODS = (
+    *("__call__", "_wrapped_call_impl", "_call_impl", "__getattr__", "__getattribute__"),
+    *("forward", "inverse", "advance", "kept_features", "__iter__"),
+)
 
 
 class Link(NamedTuple):
@@ -41,10 +47,10 @@ def run_links(links: Sequence[Link], carry: Carry, inverse: bool) -> Carry:
 def is_plain(module: nn.Module, kind: Any) -> bool:
     """Tell whether ``module`` is a ``kind`` that nobody would notice being run by other means."""
     own: Any = type(module)
-    if own is not kind and not (
-        isinstance(module, kind)
-        and own.forward is kind.forward
-        and getattr(own, "inverse", None) is getattr(kind, "inverse", None)
+    if not isinstance(module, kind):
+        return False
+    if own not in (kind, AffineCoupling, SplineCoupling) and any(
+        [getattr(own, name, None) is not getattr(kind, name, None) for name in _METHODS]
     ):
         return False
     return not (
@@ -57,6 +63,7 @@ def is_plain(module: nn.Module, kind: Any) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
         or "forward" in module.__dict__
+        or "inverse" in module.__dict__
     )
 
 

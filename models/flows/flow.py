@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, Normal, Transform
+from torch.distributions import Distribution, Independent, Normal, Transform, constraints
 
-from .chain import as_step, event_dims, run_chain, sum_trailing, takes_context
+from .chain import as_step, run_chain
+from .context import accepts, takes_context, unwrap
 from .coupling import SplineCoupling
 from .permutation import Permutation
+from .steps import event_dims, map_shape, sum_trailing, support
 from .validation import check_count
 
 Base = int | Sequence[int] | Distribution | Callable[..., Distribution]
@@ -73,26 +75,36 @@ class Flow(nn.Module):
         self.base: Any = base
         self.transforms = nn.ModuleList([as_step(transform) for transform in transforms])
         self.normalizing, self.context_dims = normalizing, context_dims
-        self._takes_context = {type(step): takes_context(step) for step in self.transforms}
 
     @property
     def conditional(self) -> bool:
         """Whether any transform takes a context."""
-        return any([self._wants_context(step) for step in self.transforms])
+        return any([takes_context(step) for step in self.transforms])
 
     @property
     def event_dim(self) -> int:
         """How many trailing axes of ``z`` make up one event."""
-        return self._event_dims(len(getattr(self.base, "event_shape", ())))[0]
+        return self._event_axes(None)[0]
 
     def forward(self, z: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map from the base to the data; return ``x`` and the log-det."""
-        return self._run(z, context, self.event_dim, to_data=True)
+        return self._run(z, context, self._event_axes(context)[0], to_data=True)
 
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map from the data to the base; return ``z`` and the log-det."""
-        dims = self._event_dims(len(getattr(self.base, "event_shape", ())))[1]
-        return self._run(x, context, dims, to_data=False)
+        return self._run(x, context, self._event_axes(context)[1], to_data=False)
+
+    def forward_shape(self, shape: torch.Size) -> torch.Size:
+        """Return the shape of ``x`` for a ``z`` of this shape, without a context."""
+        for step in self._steps(to_data=True):
+            shape = map_shape(step, shape, self.normalizing)
+        return shape
+
+    def inverse_shape(self, shape: torch.Size) -> torch.Size:
+        """Return the shape of ``z`` for an ``x`` of this shape, without a context."""
+        for step in self._steps(to_data=False):
+            shape = map_shape(step, shape, not self.normalizing)
+        return shape
 
     def log_prob(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Return the log-density of each event in ``x``."""
@@ -123,17 +135,24 @@ class Flow(nn.Module):
         x, log_det = self._run(z, context, len(base.event_shape), to_data=True)
         return x, _log_prob(base, z) - log_det
 
-    def _wants_context(self, step: nn.Module) -> bool:
-        # Reading a signature is slow and cannot be traced, so it is done once for each type.
-        known = self._takes_context.get(type(step))
-        varies = hasattr(step, "conditional")
-        return takes_context(step) if varies or known is None else known
+    def _event_axes(self, context: Tensor | None) -> tuple[int, int]:
+        """Return the event axes of ``z`` and of ``x``, as far as they show with this context."""
+        base = self.base
+        if not hasattr(base, "event_shape") and (context is not None or accepts(base, 0)):
+            base = self._distribution(context)
+        return self._event_dims(len(getattr(base, "event_shape", ())), context)
 
-    def _event_dims(self, base_dims: int) -> tuple[int, int]:
+    def _support(self, output: bool) -> constraints.Constraint:
+        """Return the set of values of ``z`` or, for ``output``, of ``x``."""
+        steps = self._steps(to_data=not output)
+        return support(steps[0], output != self.normalizing, 0) if steps else constraints.real
+
+    def _event_dims(self, base_dims: int, context: Tensor | None) -> tuple[int, int]:
         """Return the event axes of ``z`` and of ``x``: at least what each transform needs."""
         change = 0
         for step in self._steps(to_data=True):
-            before, after = event_dims(step, self.normalizing)
+            nested = context is not None and isinstance(unwrap(step), Flow) and takes_context(step)
+            before, after = event_dims(step, self.normalizing, context if nested else None)
             base_dims = max(base_dims, before - change)
             change += after - before
         return base_dims, base_dims + change
@@ -142,12 +161,22 @@ class Flow(nn.Module):
         steps = list(self.transforms)
         return steps[::-1] if to_data == self.normalizing else steps
 
+    def _distribution(self, context: Tensor | None) -> Distribution:
+        if isinstance(self.base, Distribution):
+            return self.base
+        return (
+            self.base()
+            if context is None or not self._base_is_conditional()
+            else self.base(context)
+        )
+
+    def _base_is_conditional(self) -> bool:
+        return not isinstance(self.base, (Distribution, StandardNormal)) and accepts(self.base, 1)
+
     def _base(self, context: Tensor | None) -> tuple[Distribution, int]:
         """Return the base, with events as large as the transforms', and the event axes of ``x``."""
-        base = self.base
-        if not isinstance(base, Distribution):
-            base = base() if context is None else base(context)
-        base_dims, data_dims = self._event_dims(len(base.event_shape))
+        base = self._distribution(context)
+        base_dims, data_dims = self._event_dims(len(base.event_shape), context)
         if base_dims > len(base.event_shape):
             base = Independent(base, base_dims - len(base.event_shape), validate_args=False)
         return base, data_dims
@@ -168,10 +197,11 @@ class Flow(nn.Module):
         steps = self._steps(to_data)
         contexts: list[Tensor | None] = [None] * len(steps)
         if context is not None:
-            if isinstance(self.base, (Distribution, StandardNormal)) and not self.conditional:
+            contexts = [context if takes_context(step) else None for step in steps]
+            if all([own is None for own in contexts]) and not self._base_is_conditional():
                 raise ValueError("got a context, but neither the base nor a transform takes one")
-            contexts = [context if self._wants_context(step) else None for step in steps]
-        return run_chain(steps, contexts, x, event_dim, inverse=to_data == self.normalizing)
+        dims = event_dim, self.context_dims
+        return run_chain(steps, contexts, x, dims, inverse=to_data == self.normalizing)
 
 
 class SplineFlow(Flow):

@@ -5,16 +5,20 @@ the first call keeps the log-det for the second.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import _pytree as pytree
 
 from bridge.ops.spline import Settings
 
+from .context import call_in_rows, common_batch, takes_context, unwrap
 from .spline import apply_spline, settings_for
+from .steps import batch_for_rows, checked, event_dims, map_shape, support
 
 
 class _OptimizerSteps:
@@ -37,6 +41,22 @@ class _OptimizerSteps:
 _optimizer_steps = _OptimizerSteps()
 
 
+def parts_of(transform: Any) -> list[Transform]:
+    """Return a transform and all that it is made of, each once, down to those that are modules."""
+    found: dict[int, Transform] = {}
+    pending = [transform]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, Transform) or id(part) in found:
+            continue
+        found[id(part)] = part
+        if not isinstance(part, nn.Module):
+            inner = [*getattr(part, "parts", ()), *getattr(part, "transforms", ())]
+            inner += [getattr(part, name, None) for name in ("_inv", "base_transform")]
+            pending += inner[::-1]
+    return list(found.values())
+
+
 class _Pair(NamedTuple):
     """The last evaluation. ``log_det`` is that of the direction in which it ran."""
 
@@ -44,7 +64,7 @@ class _Pair(NamedTuple):
     y: Tensor
     log_det: Tensor
     inverse: bool
-    stamp: tuple[Any, ...]
+    stamp: tuple[Any, ...] | None
 
 
 class PairedTransform(Transform):
@@ -61,12 +81,13 @@ class PairedTransform(Transform):
     def _evaluate(self, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
-    def _dependencies(self) -> Iterable[Tensor]:
+    def _dependencies(self) -> Iterable[Any]:
+        """Return the tensors and flags on which the map depends."""
         raise NotImplementedError
 
     def _call(self, x: Tensor) -> Tensor:
         last = self._last
-        if self._undoes_last and last and last.inverse and last.x is x and self._is_fresh(last):
+        if last and last.inverse and last.x is x and self._can_undo(last):
             return last.y
         y, log_det = self._evaluate(x, False)
         self._last = _Pair(x, y, log_det, False, self._stamp(x, y))
@@ -74,7 +95,7 @@ class PairedTransform(Transform):
 
     def _inverse(self, y: Tensor) -> Tensor:
         last = self._last
-        if self._undoes_last and last and not last.inverse and last.y is y and self._is_fresh(last):
+        if last and not last.inverse and last.y is y and self._can_undo(last):
             return last.x
         x, log_det = self._evaluate(y, True)
         self._last = _Pair(x, y, log_det, True, self._stamp(x, y))
@@ -110,17 +131,27 @@ class PairedTransform(Transform):
             raise ValueError(f"cache_size must be 0 or 1, got {cache_size}")
         self._undoes_last, self._last, self._inv = cache_size == 1, None, None
 
-    def _stamp(self, x: Tensor, y: Tensor) -> tuple[Any, ...]:
-        """Return something that changes when a kept evaluation stops being valid."""
+    def _stamp(self, x: Tensor, y: Tensor) -> tuple[Any, ...] | None:
+        """Return something that changes when a kept evaluation stops being valid, if there is."""
         if torch.compiler.is_compiling():
             return (torch.is_grad_enabled(),)
-        tensors = (x, y, *self._dependencies())
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-        identities = [(id(tensor), tensor.requires_grad) for tensor in tensors]
-        return torch.is_grad_enabled(), versions, identities, _optimizer_steps.count()
+        stamp: list[Any] = [torch.is_grad_enabled(), _optimizer_steps.count()]
+        stamp.append(torch._C._is_any_autocast_enabled())
+        for item in (x, y, *self._dependencies()):
+            if not isinstance(item, Tensor):
+                stamp.append(item)
+            elif item.is_inference():  # It has no version, so a write to it would go unseen.
+                return None
+            else:
+                stamp.append((id(item), item._version, item.requires_grad, item.dtype, item.device))
+        return tuple(stamp)
 
     def _is_fresh(self, last: _Pair) -> bool:
-        return last.stamp == self._stamp(last.x, last.y)
+        return last.stamp is not None and last.stamp == self._stamp(last.x, last.y)
+
+    def _can_undo(self, last: _Pair) -> bool:
+        # A compiler cannot read versions, and the caller has had the tensors in between.
+        return self._undoes_last and not torch.compiler.is_compiling() and self._is_fresh(last)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_inv": None, "_last": None}
@@ -144,19 +175,82 @@ class FlowTransform(PairedTransform, nn.Module):
         super().__init__(cache_size)
         self.module: Any = module
         self.arguments = arguments
-        dims = getattr(module, "event_dim", 1)
-        self.domain = self.codomain = constraints.independent(constraints.real, dims)
+        before, after = event_dims(module, False, self._context())
+        self.domain, self.codomain = support(module, False, before), support(module, True, after)
 
     __hash__ = nn.Module.__hash__  # Transform defines __eq__, which takes the hash away.
     __repr__ = nn.Module.__repr__
 
-    def _evaluate(self, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        call = self.module.inverse if inverse else self.module
-        return call(values, *self.arguments)
+    def forward_shape(self, shape: Any) -> torch.Size:
+        """Return the shape of ``y`` for an ``x`` of this shape, with the arguments' batch axes."""
+        return map_shape(self.module, self._broadcast(torch.Size(shape)), False)
 
-    def _dependencies(self) -> Iterable[Tensor]:
-        tensors = [argument for argument in self.arguments if isinstance(argument, Tensor)]
-        return (*self.module.parameters(), *self.module.buffers(), *tensors)
+    def inverse_shape(self, shape: Any) -> torch.Size:
+        """Return the shape of ``x`` for a ``y`` of this shape, with the arguments' batch axes."""
+        return self._broadcast(map_shape(self.module, torch.Size(shape), True))
+
+    def _context(self) -> Tensor | None:
+        alone = len(self.arguments) == 1 and isinstance(self.arguments[0], Tensor)
+        inner = unwrap(self.module)
+        return self.arguments[0] if alone and (takes_context(inner) or _is_flow(inner)) else None
+
+    def _broadcast(self, shape: torch.Size) -> torch.Size:
+        """Add the batch axes that the arguments bring to the shape of an ``x``."""
+        tensors = [leaf for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, Tensor)]
+        if not any([tensor.dim() for tensor in tensors]):
+            return shape
+        cut, context = len(shape) - self.domain.event_dim, self._context()
+        sized = getattr(self.module, "context", None)
+        if context is not None and (sized or _is_flow(self.module)):
+            dims = getattr(self.module, "context_dims", 1)
+            batch = common_batch(shape[:cut], context, dims) if takes_context(self.module) else None
+        else:
+            batch = self._try_shape(shape, tensors[0])
+        return shape if batch is None else batch + shape[cut:]
+
+    def _try_shape(self, shape: torch.Size, like: Tensor) -> torch.Size | None:
+        """Return the batch of a result. Only the module knows which axes of its arguments count."""
+        state = dict(self.named_parameters()) | dict(self.named_buffers())
+        floats = [tensor for tensor in (like, *state.values()) if tensor.is_floating_point()]
+        x = like.new_full(shape, 0.5, dtype=floats[0].dtype if floats else torch.float32)
+        last = self._last
+        try:
+            with torch.no_grad():  # On copies, which may take running statistics or initial values.
+                copies = {name: tensor.clone() for name, tensor in state.items()}
+                y = torch.func.functional_call(self, copies, (x,))
+        except (RuntimeError, ValueError, IndexError):
+            return None  # It does not broadcast, so its inputs must bring the batch themselves.
+        finally:
+            self._last = last
+        return y.shape[: y.dim() - self.codomain.event_dim]
+
+    def _evaluate(self, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        sides = self.domain.event_dim, self.codomain.event_dim
+        before, after = sides[::-1] if inverse else sides
+        call, context = partial(self._checked_call, inverse, after), self._context()
+        dims = before, getattr(self.module, "context_dims", 1)
+        batch = (
+            None if _is_flow(self.module) else batch_for_rows(self.module, values, context, dims)
+        )
+        if batch is None or context is None:
+            return call(values, *self.arguments)
+        return call_in_rows(call, (values, context), dims, batch)
+
+    def _checked_call(self, inverse: bool, dims: int, *arguments: Any) -> tuple[Tensor, Tensor]:
+        call = self.module.inverse if inverse else self.module
+        return checked(self.module, call(*arguments), dims)
+
+    def _dependencies(self) -> Iterable[Any]:
+        found = [leaf for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, Tensor)]
+        for module in self.module.modules():
+            found += [module.training, *module._parameters.values(), *module._buffers.values()]
+            for part in parts_of(module.__dict__.get("transform")):
+                found += [value for value in vars(part).values() if isinstance(value, Tensor)]
+        return found
+
+
+def _is_flow(module: nn.Module) -> bool:
+    return hasattr(module, "_event_dims")
 
 
 class SplineTransform(PairedTransform):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from support import assert_compiles, much_gpu_memory
@@ -50,6 +52,38 @@ def test_extreme_parameters_neither_cancel_nor_overflow(device):
     _, log_det = radial_flow(*one_layer(device, [[0.0, 0.0]], beta=-20.0))
     assert log_det.item() == pytest.approx(-40.0)
     check(*one_layer(device, [[0.3, -0.1]], alpha=-20.0, beta=100.0), False)
+
+
+@pytest.mark.parametrize("function", [radial_flow, radial_formula])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize(("alpha", "beta"), [(-120, RAW_ONE), (RAW_ONE, -800), (-900, -1000)])
+def test_a_softplus_that_underflows_is_right_at_the_center(
+    device, function, dtype, inverse, alpha, beta
+):
+    tensors = one_layer(device, [[0.0, 0.0]], float(alpha), float(beta))
+    y, log_det = function(*[tensor.to(dtype) for tensor in tensors], inverse)
+    sign = -1 if inverse else 1
+    assert y.tolist() == [[0, 0]]
+    assert log_det.item() == pytest.approx(sign * 2 * (min(beta, 0) - min(alpha, 0)), rel=1e-5)
+    grads = torch.autograd.grad(log_det.sum(), tensors)
+    slopes = [1 if raw < 0 else 1 - math.exp(-1) for raw in (alpha, beta)]
+    expected = [0, 0, 0, 0, -2 * sign * slopes[0], 2 * sign * slopes[1]]
+    assert torch.cat([g.flatten() for g in grads]).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("function", [radial_flow, radial_formula])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_softplus_that_underflows_agrees_with_float64_elsewhere(device, function, inverse):
+    # The inverse sends the first point to within 1e-52 of the center.
+    tensors = one_layer(device, [[0.3, -0.4], [3.0, 4.0]], alpha=-120.0)
+
+    def results(function, dtype):
+        y, log_det = function(*[tensor.to(dtype) for tensor in tensors], inverse)
+        return y, log_det, *torch.autograd.grad(y.sum() + log_det.sum(), tensors)
+
+    found, exact = results(function, torch.float32), results(radial_formula, torch.float64)
+    torch.testing.assert_close(found, exact, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
 def test_a_nan_stays_in_its_row(device):

@@ -3,11 +3,11 @@ import copy
 import pyro
 import pytest
 import torch
-from torch import distributions
+from torch import distributions, nn
 
 import bridge
 from models import AffineCoupling, Flow, FlowTransform, PlanarFlow, SplineTransform
-from models.functional import rq_spline
+from models.functional import planar_flow, rq_spline
 
 
 def normal(dim, device):
@@ -60,6 +60,70 @@ def test_no_answer_is_stale(layer, distribution, change):
         found, expected = distribution.log_prob(x), distribution.log_prob(x.clone())
     assert torch.equal(found, expected)
     assert found.requires_grad == expected.requires_grad
+
+
+@pytest.mark.parametrize("mode", ["inference", "compiled"])
+def test_a_write_that_leaves_no_version_is_seen(distribution, mode):
+    def moved():
+        x = distribution.rsample((9,))
+        return distribution.log_prob(x.add_(1)), x
+
+    with torch.inference_mode() if mode == "inference" else torch.no_grad():
+        found, x = (moved if mode == "inference" else torch.compile(moved, backend="eager"))()
+    torch.testing.assert_close(found, distribution.log_prob(x.clone()))
+
+
+@pytest.mark.parametrize("change", ["eval", "a torch transform's tensor"])
+def test_no_answer_outlives_the_map(device, change):
+    shift = torch.zeros(2, device=device)
+    layer = AffineCoupling([1, 0], nn.Sequential(nn.Linear(1, 2), nn.Dropout()))
+    transform = FlowTransform(Flow(2, [layer, distributions.AffineTransform(shift, 1.0)]))
+    transform.to(device).train(change == "eval")
+    y = transform(torch.randn(9, 2, device=device))
+    transform.eval() if change == "eval" else shift.add_(1)
+    assert torch.equal(transform.inv(y), transform.module.inverse(y)[0])
+
+
+class Amortized(nn.Module):
+    """Takes per-sample weights, and counts its calls in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, z, w, u, b):
+        self.calls += 1
+        return planar_flow(z, w, u, b)
+
+    def inverse(self, y, w, u, b):
+        return planar_flow(y, w, u, b, inverse=True)
+
+
+@pytest.mark.parametrize("kind", ["layer", "flow", "weights"])
+def test_each_set_of_arguments_gets_noise_of_its_own(device, kind):
+    layer = AffineCoupling([1, 0, 1], context=2, hidden=(4,))
+    module = {"layer": layer, "flow": Flow(3, [layer]), "weights": Amortized()}[kind].to(device)
+    shapes = [(5, 1, 3), (5, 1, 3), (5, 1)] if kind == "weights" else [(5, 2)]
+    transform = FlowTransform(module, *[torch.ones(shape, device=device) for shape in shapes])
+    distribution = distributions.TransformedDistribution(normal(3, device), transform)
+    assert (distribution.batch_shape, distribution.event_shape) == ((5,), (3,))
+    assert transform.inv.forward_shape((7, 1, 3)) == (7, 5, 3)
+    assert getattr(module, "calls", 0) == 0
+    assert distribution.sample((2,))[..., 0].unique().numel() == 10
+
+
+@pytest.mark.parametrize("normalizing", [False, True])
+def test_a_flow_has_the_shapes_and_the_support_of_its_steps(device, normalizing):
+    steps = [distributions.ReshapeTransform((4,), (2, 2)), distributions.StickBreakingTransform()]
+    given = [step.inv for step in reversed(steps)] if normalizing else steps
+    transform = FlowTransform(Flow(4, given, normalizing=normalizing))
+    ours = distributions.TransformedDistribution(normal(4, device), transform)
+    theirs = distributions.TransformedDistribution(normal(4, device), steps)
+    x = ours.sample((5,))
+    assert (ours.batch_shape, ours.event_shape) == ((), (2, 3))
+    assert transform.inverse_shape(x.shape) == (5, 4)
+    assert ours.support.check(torch.stack([x[0], 2 * x[0]])).tolist() == [True, False]
+    torch.testing.assert_close(ours.log_prob(x.clone()), theirs.log_prob(x))
 
 
 def test_the_same_data_can_be_trained_on_again(device, layer, distribution):

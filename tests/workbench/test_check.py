@@ -4,11 +4,15 @@ import copy
 import dataclasses
 import itertools
 import math
+import types
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+import bridge
 from bridge import check, check_median, check_tensors
 from bridge.workbench import accuracy
 
@@ -236,3 +240,179 @@ def test_a_check_that_compares_nothing_is_refused(x):
         check(lambda x: None, lambda x: None, x)
     with pytest.raises(ValueError, match="no output of the reference has a gradient"):
         check(torch.argmax, torch.argmax, x, grad=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("masked", [1, 17, 30])
+def test_huge_elements_hide_no_error_in_the_rest(x, dtype, masked):
+    mask = torch.zeros(33, device=x.device, dtype=dtype)
+    mask[:masked] = torch.finfo(dtype).min / 2
+
+    def reference(x, mask):
+        return (x + mask).log_softmax(-1)
+
+    def by_parts(x, mask):
+        wide = x.float() + mask
+        return (wide - wide.logsumexp(-1, keepdim=True)).to(dtype)
+
+    check(by_parts, reference, x.to(dtype), mask)
+    with pytest.raises(AssertionError, match="among the elements up to"):
+        check(torch.add, reference, x.to(dtype), mask)
+
+
+@pytest.mark.parametrize("sizes", [(1e30,), (1e4,), (1e30, 1e15), (1e3, 1e5, 1e7, 1e9, 1e11)])
+@pytest.mark.parametrize("length", [12, 50_000])
+def test_one_bad_element_shows_below_each_size_of_huge_ones(device, sizes, length):
+    exact = 1 + torch.rand(length, device=device, dtype=torch.float64)
+    exact[: len(sizes)] = exact.new_tensor(sizes)
+    actual = exact.float()
+    check_tensors(actual, exact)
+    actual[-1] += 1e-3
+    with pytest.raises(AssertionError, match=rf"worst at \[{length - 1}\]"):
+        check_tensors(actual, exact)
+
+
+def test_a_peak_hides_no_missing_tail(x):
+    x = x.bfloat16()
+    x[:, 0] = 14
+    with pytest.raises(AssertionError, match="among the elements"):
+        check(lambda x: softmax(x).round(), softmax, x)
+
+
+def test_heavy_tails_and_tails_that_a_formula_rounds_away_pass(x):
+    check(lambda x: (4 * x).exp().square(), lambda x: (8 * x).exp(), x, grad=True)
+    check(lambda x: 0.5 + 0.5 * (x / 2).tanh(), torch.sigmoid, 20 * x)
+
+
+def test_a_gradient_that_cancels_passes(x):
+    class Apart(nn.Sequential):
+        def forward(self, x):
+            return self[1](x @ self[0].weight.T + self[0].bias)
+
+    layers = nn.Linear(33, 40).to(x.device), nn.BatchNorm1d(40).to(x.device)
+    check(Apart(*layers), nn.Sequential(*layers), x, grad=True)
+
+
+def test_a_reference_that_has_lost_its_digits_is_refused(x):
+    def variance(x):
+        return x.square().mean(-1) - x.mean(-1).square()
+
+    x = x + 1e4
+    for candidate in (variance, lambda x: 0 * x[:, 0]):
+        with pytest.raises(AssertionError, match="too noisy to judge by"):
+            check(candidate, variance, x)
+    with pytest.raises(AssertionError, match="too noisy to judge by"):
+        check_median(lambda seed: (variance, variance, x), seeds=2)
+    check(lambda x: x.double().var(-1, correction=0).float(), variance, x)
+
+
+RANDOM = {
+    "noise": lambda x: x + torch.randn_like(x),
+    "a little noise": lambda x: x + 0.01 * torch.rand(x.shape, dtype=x.dtype, device=x.device),
+    "dropout": lambda x: F.dropout(x, 0.3),
+    "the GPU's dropout": lambda x: torch.native_dropout(x, 0.3, True)[0],
+    "channel dropout": lambda x: F.dropout1d(x, 0.3),
+}
+
+
+@pytest.mark.parametrize("draw", RANDOM.values(), ids=RANDOM)
+def test_a_random_reference_is_judged_on_the_same_numbers(x, draw):
+    check(draw, draw, x, grad=True)
+    with pytest.raises(AssertionError, match="L2 error"):
+        check(lambda x: 1.001 * draw(x), draw, x)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0])
+def test_a_reference_with_a_generator_of_its_own_is_refused(x, size):
+    generator = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="differs from call to call"):
+        check(torch.clone, lambda x: x + size * x.new_tensor(generator.normal(size=x.shape)), x)
+
+
+@pytest.mark.parametrize(
+    "wrong", [torch.zeros_like, lambda x: 1.1 * x, lambda x: 2 * x - x.detach()]
+)
+def test_no_seed_with_a_gross_error_is_outvoted(x, wrong):
+    def case(seed):
+        return (lambda x: wrong(x) + 0 * x) if seed == 3 else torch.clone, torch.clone, x
+
+    with pytest.raises(AssertionError, match="with seed 3, L2 error"):
+        check_median(case, seeds=5, grad=True)
+
+
+def test_parameters_must_get_their_gradients(x):
+    reference = nn.Linear(33, 3).to(x.device)
+    weight, bias, twin = reference.weight, reference.bias, copy.deepcopy(reference)
+    check(lambda x: F.linear(x, weight, bias), reference, x, grad=True)
+    check(lambda x: twin(x), reference, x, grad=True)
+    for candidate in (
+        copy.deepcopy(reference).requires_grad_(False),
+        lambda x: F.linear(x, weight.detach(), bias.detach()),
+        lambda x: F.linear(x, weight.detach(), bias),
+    ):
+        with pytest.raises(AssertionError, match="grad of weight: "):
+            check(candidate, reference, x, grad=True)
+
+
+def test_an_update_beside_a_result_must_be_made(x):
+    with pytest.raises(AssertionError, match=r"input\[0\]: was not written"):
+        check(torch.relu, torch.relu_, x)
+    forgetful = nn.BatchNorm1d(33, track_running_stats=False).to(x.device)
+    with pytest.raises(AssertionError, match="running_mean: is missing"):
+        check(forgetful, nn.BatchNorm1d(33).to(x.device), x)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_inputs_that_overlap_still_do(x, shift):
+    def reference(source, target):
+        target.copy_(source.flip(0))
+
+    def row_by_row(source, target):
+        for row in range(len(source)):
+            target[row] = source[-1 - row]
+
+    check(row_by_row, reference, x[:3], x[3:6])
+    check(reference, reference, x[:6], x[shift : shift + 6])
+    with pytest.raises(AssertionError, match="L2 error"):
+        check(row_by_row, reference, x[:6], x[shift : shift + 6])
+
+
+@pytest.mark.parametrize(
+    ("step", "place"), [(-1, "before its start"), (2, "between its elements"), (35, "past its end")]
+)
+def test_a_write_beside_an_input_fails(x, step, place):
+    def candidate(x):
+        x.as_strided((), (), x.storage_offset() + step).zero_()
+        return x.clone()
+
+    with pytest.raises(AssertionError, match=f"1 places {place} were overwritten"):
+        check(candidate, torch.clone, torch.zeros_like(x)[:2, 1:3])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        np.float32,
+        lambda n: np.full((2, 3), n)[::-1],
+        lambda n: complex(0, n),
+        lambda n: types.SimpleNamespace(value=torch.tensor(n)),
+        lambda n: types.MappingProxyType({"value": n}),
+        str,
+    ],
+)
+def test_results_of_any_type_are_compared(x, wrap):
+    check(lambda x: (x, wrap(1)), lambda x: (x, wrap(1)), x)
+    with pytest.raises(AssertionError, match=r"output\[1\]"):
+        check(lambda x: (x, wrap(2)), lambda x: (x, wrap(1)), x)
+    with pytest.raises(AssertionError, match=r"output\[1\]"):
+        check_tensors((x, wrap(2)), (x.double(), wrap(1)))
+
+
+@pytest.mark.parametrize("kept", [0, 34])
+@pytest.mark.parametrize("parameter", ["float* y", "ck::View<float, 1> y"])
+def test_a_launch_refuses_a_view_of_freed_storage(device, parameter, kept):
+    source = f'#include "view.cuh"\n__global__ void fill({parameter}) {{ y[threadIdx.x] = 1; }}'
+    y = torch.zeros(64, device=device)[32:36]
+    y.untyped_storage().resize_(4 * kept)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        bridge.kernel(source, "fill")(1, 4, (y,))
