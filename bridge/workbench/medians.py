@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bridge.workbench.accuracy import L2_FACTOR
+from bridge.workbench.accuracy import L2_FACTOR, RESIDUE
 from bridge.workbench.report import Comparison
 
 # An L2 error is gross when it is this large, and this many times what rounding explains. A gradient
@@ -45,6 +45,9 @@ def _find_gross(samples: Mapping[int, Comparison], gradient: bool) -> str | None
     for seed, sample in samples.items():
         explained = max(sample.l2_limit, usual / (sample.norm or 1.0))
         limit = max(_GROSS_GRADIENT if gradient else _GROSS, _GROSS_FACTOR * explained, widest)
+        # Beside a result that cancels to zero there is nothing to be relative to.
+        if 0 < sample.norm <= RESIDUE:
+            limit = max(limit, _GROSS / sample.norm)
         if sample.l2 > limit:
             return f"with seed {seed}, {replace(sample, l2_limit=limit).problem}"
     return None
