@@ -29,6 +29,7 @@ set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 parse_to = _C._nn._parse_to
 nn_functions = _C._nn
+InverseTransform = torch.distributions.transforms._InverseTransform
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.
 dispatch_modes = _C._len_torch_dispatch_stack

@@ -53,7 +53,9 @@ elif {a}.get_device() != device: return None
 _POINTER = """
 if {a} is None: {v} = 0
 else:{tensor}
-    if not {a}.is_contiguous() or not holds({a}, {a}.numel()): return None
+    if not {a}.is_contiguous(): return None
+    room = {a}.untyped_storage().nbytes() - {a}.nbytes
+    if {a}.storage_offset() * {a}.itemsize > room: return None
 """
 _VIEW = """
 if type({a}) is Strided: {a} = {a}.array

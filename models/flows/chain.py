@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
-from torch.distributions.transforms import _InverseTransform
+
+from bridge.internals import InverseTransform
 
 from .context import takes_context
 from .coupling import Carry, Coupling
@@ -65,7 +66,7 @@ class TransformStep(nn.Module):
         return self.transform.codomain if output else self.transform.domain
 
     def _uninverted(self) -> Any:
-        is_inverse = isinstance(self.transform, _InverseTransform)
+        is_inverse = isinstance(self.transform, InverseTransform)
         return self.transform.inv if is_inverse else self.transform
 
     def _with_context(self, x: Tensor, context: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ def condition(
 ) -> Tensor:
     """Call ``conditioner`` on the kept features, which are the first of ``dims`` trailing axes.
 
-    ``sized`` says that the layer was told the size of a context, which so is a vector.
+    ``sized`` says that the layer was told the size of a context, so that it is a vector.
     """
     if not _is_stock(conditioner):
         if context is None:
@@ -69,7 +69,8 @@ def join_context(kept: Tensor, context: Tensor, dims: int) -> Tensor:
 
 
 def _is_stock(conditioner: nn.Module) -> bool:
-    return type(unwrap(conditioner)).forward in (nn.Sequential.forward, nn.Linear.forward)
+    forward = getattr(type(unwrap(conditioner)), "forward", None)  # A scripted class has none.
+    return forward in (nn.Sequential.forward, nn.Linear.forward)
 
 
 def _side_by_side(kept: Tensor, context: Tensor, dims: int, sized: bool) -> tuple[Tensor, Tensor]:

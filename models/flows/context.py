@@ -21,7 +21,8 @@ def unwrap(module: Any) -> Any:
     """Return the module inside any wrappers that only change how it runs."""
     inner = module.__dict__.get("_original")
     for name in _WRAPPED:
-        inner = module._modules.get(name, inner)
+        if name in module._modules:
+            inner = module._modules[name]
     return unwrap(inner) if isinstance(inner, nn.Module) else module
 
 
@@ -50,8 +51,8 @@ def accepts(function: Any, count: int) -> bool:
 
 def takes_context(step: Any) -> bool:
     """Tell whether ``step`` is to be given the flow's context."""
-    if hasattr(step, "conditional"):
-        return bool(step.conditional)
+    if (conditional := getattr(step, "conditional", None)) is not None:
+        return bool(conditional)
     parameters = parameters_of(step)
     if any([parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()]):
         # A wrapper that passes everything on hides the signature of `forward` only.
@@ -59,21 +60,26 @@ def takes_context(step: Any) -> bool:
     return "context" in parameters
 
 
-def common_batch(batch: torch.Size, context: Any, context_dims: int) -> torch.Size | None:
+def broadcast_batch(batch: torch.Size, context: Any, context_dims: int) -> torch.Size | None:
     """Return the batch that events and contexts broadcast to.
 
-    ``None`` leaves the context to its layer: it has an entry for each event already, or it is
-    not laid out as ``context_dims`` says, as class labels are not.
+    It is ``None`` for a context that is not laid out as ``context_dims`` says, such as labels.
     """
     if not isinstance(context, Tensor) or (context_dims and not context.is_floating_point()):
-        return None
-    if batch and context.dim() > len(batch) and context.shape[: len(batch)] == batch:
         return None
     own = context.shape[: context.dim() - context_dims]
     pairs = zip(reversed(batch), reversed(own), strict=False)
     if context.dim() < context_dims or any([1 != a != b != 1 for a, b in pairs]):
         return None
     return torch.broadcast_shapes(batch, own)
+
+
+def common_batch(batch: torch.Size, context: Any, context_dims: int) -> torch.Size | None:
+    """As ``broadcast_batch``, and ``None`` for a context that has an entry for each event."""
+    shape = getattr(context, "shape", ())
+    if batch and len(shape) > len(batch) and shape[: len(batch)] == batch:
+        return None
+    return broadcast_batch(batch, context, context_dims)
 
 
 def spread(tensor: Tensor, batch: torch.Size, dims: int) -> Tensor:

@@ -47,12 +47,13 @@ def run_links(links: Sequence[Link], carry: Carry, inverse: bool) -> Carry:
 def is_plain(module: nn.Module, kind: Any) -> bool:
     """Tell whether ``module`` is a ``kind`` that nobody would notice being run by other means."""
     own: Any = type(module)
-    if not isinstance(module, kind):
-        return False
-    if own not in (kind, AffineCoupling, SplineCoupling) and any(
-        [getattr(own, name, None) is not getattr(kind, name, None) for name in _METHODS]
-    ):
-        return False
+    if own is not kind:
+        if not isinstance(module, kind):
+            return False
+        if own not in (AffineCoupling, SplineCoupling) and any(
+            [getattr(own, name, None) is not getattr(kind, name, None) for name in _METHODS]
+        ):
+            return False
     return not (
         module._forward_hooks
         or module._forward_pre_hooks

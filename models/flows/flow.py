@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, Transform, constraints
 
 from .chain import as_step, run_chain
-from .context import accepts, takes_context, unwrap
+from .context import accepts, takes_context
 from .coupling import SplineCoupling
 from .permutation import Permutation
 from .steps import event_dims, map_shape, sum_trailing, support
@@ -53,7 +53,8 @@ class Flow(nn.Module):
         base: A size or shape, for a standard normal; a ``Distribution``; or a module or function
             that returns one, and that is given the context if there is one.
         transforms: Flow modules and ``torch.distributions.Transform`` objects, in any mix. A
-            module gets the context if its ``forward`` has a parameter of that name.
+            module gets the context if its ``forward`` has a parameter of that name, and gives a
+            log-det for each event of its ``event_dim`` axes.
         normalizing: The transforms lead from the data to the base, as in zuko and nflows, rather
             than from the base to the data, as in ``torch.distributions``.
         context_dims: How many trailing axes make up one context.
@@ -151,8 +152,7 @@ class Flow(nn.Module):
         """Return the event axes of ``z`` and of ``x``: at least what each transform needs."""
         change = 0
         for step in self._steps(to_data=True):
-            nested = context is not None and isinstance(unwrap(step), Flow) and takes_context(step)
-            before, after = event_dims(step, self.normalizing, context if nested else None)
+            before, after = event_dims(step, self.normalizing, context)
             base_dims = max(base_dims, before - change)
             change += after - before
         return base_dims, base_dims + change

@@ -8,14 +8,17 @@ from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 
 from .conditioner import joins_context
-from .context import call_in_rows, common_batch, unwrap
+from .context import call_in_rows, common_batch, takes_context, unwrap
 from .coupling import Coupling
+from .permutation import Permutation
 
 
 def event_dims(step: Any, inverse: bool, context: Tensor | None = None) -> tuple[int, int]:
     """Return how many trailing axes ``step`` treats as one event, in its input and its output."""
+    if isinstance(step, (Coupling, Permutation)):  # A module is slow to say what it lacks.
+        return step.event_dim, step.event_dim
     if hasattr(step, "_event_axes"):
-        before, after = step._event_axes(context)
+        before, after = step._event_axes(context if takes_context(step) else None)
     else:
         before = after = getattr(step, "event_dim", 1)
     return (after, before) if inverse else (before, after)

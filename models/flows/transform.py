@@ -5,7 +5,6 @@ the first call keeps the log-det for the second.
 """
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +13,10 @@ from torch.distributions import Transform, constraints
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _pytree as pytree
 
+from bridge.internals import is_any_autocast_enabled
 from bridge.ops.spline import Settings
 
-from .context import call_in_rows, common_batch, takes_context, unwrap
+from .context import broadcast_batch, call_in_rows, takes_context, unwrap
 from .spline import apply_spline, settings_for
 from .steps import batch_for_rows, checked, event_dims, map_shape, support
 
@@ -136,7 +136,7 @@ class PairedTransform(Transform):
         if torch.compiler.is_compiling():
             return (torch.is_grad_enabled(),)
         stamp: list[Any] = [torch.is_grad_enabled(), _optimizer_steps.count()]
-        stamp.append(torch._C._is_any_autocast_enabled())
+        stamp.append(is_any_autocast_enabled())
         for item in (x, y, *self._dependencies()):
             if not isinstance(item, Tensor):
                 stamp.append(item)
@@ -175,7 +175,11 @@ class FlowTransform(PairedTransform, nn.Module):
         super().__init__(cache_size)
         self.module: Any = module
         self.arguments = arguments
-        before, after = event_dims(module, False, self._context())
+        if _is_flow(module):  # Its base may need the context, even if no step does.
+            flow: Any = module
+            before, after = flow._event_axes(self._context())
+        else:
+            before, after = event_dims(module, False)
         self.domain, self.codomain = support(module, False, before), support(module, True, after)
 
     __hash__ = nn.Module.__hash__  # Transform defines __eq__, which takes the hash away.
@@ -203,42 +207,45 @@ class FlowTransform(PairedTransform, nn.Module):
         sized = getattr(self.module, "context", None)
         if context is not None and (sized or _is_flow(self.module)):
             dims = getattr(self.module, "context_dims", 1)
-            batch = common_batch(shape[:cut], context, dims) if takes_context(self.module) else None
+            conditional = takes_context(self.module)
+            batch = broadcast_batch(shape[:cut], context, dims) if conditional else None
         else:
             batch = self._try_shape(shape, tensors[0])
         return shape if batch is None else batch + shape[cut:]
 
     def _try_shape(self, shape: torch.Size, like: Tensor) -> torch.Size | None:
         """Return the batch of a result. Only the module knows which axes of its arguments count."""
-        state = dict(self.named_parameters()) | dict(self.named_buffers())
+        state = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         floats = [tensor for tensor in (like, *state.values()) if tensor.is_floating_point()]
         x = like.new_full(shape, 0.5, dtype=floats[0].dtype if floats else torch.float32)
-        last = self._last
+
+        def on_copies(*arguments: Any) -> Any:  # They may take running statistics or first values.
+            copies = {name: tensor.clone() for name, tensor in state.items()}
+            return torch.func.functional_call(self.module, copies, arguments)
+
         try:
-            with torch.no_grad():  # On copies, which may take running statistics or initial values.
-                copies = {name: tensor.clone() for name, tensor in state.items()}
-                y = torch.func.functional_call(self, copies, (x,))
+            with torch.no_grad():
+                y, _ = self._run(on_copies, x, False)
         except (RuntimeError, ValueError, IndexError):
             return None  # It does not broadcast, so its inputs must bring the batch themselves.
-        finally:
-            self._last = last
         return y.shape[: y.dim() - self.codomain.event_dim]
 
     def _evaluate(self, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        return self._run(self.module.inverse if inverse else self.module, values, inverse)
+
+    def _run(self, function: Any, values: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        module, context = self.module, self._context()
         sides = self.domain.event_dim, self.codomain.event_dim
         before, after = sides[::-1] if inverse else sides
-        call, context = partial(self._checked_call, inverse, after), self._context()
-        dims = before, getattr(self.module, "context_dims", 1)
-        batch = (
-            None if _is_flow(self.module) else batch_for_rows(self.module, values, context, dims)
-        )
+
+        def call(*arguments: Any) -> tuple[Tensor, Tensor]:
+            return checked(module, function(*arguments), after)
+
+        dims = before, getattr(module, "context_dims", 1)
+        batch = None if _is_flow(module) else batch_for_rows(module, values, context, dims)
         if batch is None or context is None:
             return call(values, *self.arguments)
         return call_in_rows(call, (values, context), dims, batch)
-
-    def _checked_call(self, inverse: bool, dims: int, *arguments: Any) -> tuple[Tensor, Tensor]:
-        call = self.module.inverse if inverse else self.module
-        return checked(self.module, call(*arguments), dims)
 
     def _dependencies(self) -> Iterable[Any]:
         found = [leaf for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, Tensor)]

@@ -78,6 +78,16 @@ def test_any_conditioner_of_one_argument_gets_the_context_as_features(device):
     torch.testing.assert_close(alone(z, context), listed(z, context))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+def test_a_scripted_conditioner_gets_the_context(device):
+    net = nn.Bilinear(1, 3, 2).to(device)
+    bare, scripted = (
+        AffineCoupling([1, 0], own).to(device) for own in (net, torch.jit.script(net))
+    )
+    z, context = torch.randn(5, 2, device=device), torch.randn(3, device=device)
+    torch.testing.assert_close(scripted(z, context), bare(z, context))
+
+
 @pytest.fixture
 def layer(device):
     """nflows' networks join and gate along axis 1, so they take exactly one batch axis."""

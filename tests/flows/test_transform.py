@@ -108,6 +108,7 @@ def test_each_set_of_arguments_gets_noise_of_its_own(device, kind):
     distribution = distributions.TransformedDistribution(normal(3, device), transform)
     assert (distribution.batch_shape, distribution.event_shape) == ((5,), (3,))
     assert transform.inv.forward_shape((7, 1, 3)) == (7, 5, 3)
+    assert transform.forward_shape((5, 3)) == (5, 3)
     assert getattr(module, "calls", 0) == 0
     assert distribution.sample((2,))[..., 0].unique().numel() == 10
 

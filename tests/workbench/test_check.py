@@ -416,3 +416,32 @@ def test_a_launch_refuses_a_view_of_freed_storage(device, parameter, kept):
     y.untyped_storage().resize_(4 * kept)
     with pytest.raises(ValueError, match="freed or shrunk"):
         bridge.kernel(source, "fill")(1, 4, (y,))
+
+
+VIEWS = """
+#include "view.cuh"
+__global__ void twice(ck::View<const float, 1> x, ck::View<float, 1> y) {
+  y[threadIdx.x] = 2 * x[threadIdx.x];
+  if (STRAY && threadIdx.x == 0) y.data[1] = 0;
+}
+"""
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_search_rejects_a_stray_write(x, in_place, tmp_path, monkeypatch):
+    monkeypatch.setattr("bridge.winners.cache_dir", lambda: tmp_path)
+    source, target = x[:, 0], x[:, 0] if in_place else torch.empty_like(x)[:, 0]
+
+    def search(strays):
+        return bridge.tune(
+            bridge.kernel(VIEWS, "twice", {"STRAY": 0}),
+            (bridge.strided(source), bridge.strided(target)),
+            defines={"STRAY": strays},
+            launch=lambda: (1, 7),
+            reference=lambda x: 2 * x,
+            progress=False,
+        )
+
+    search([0])
+    with pytest.raises(RuntimeError, match="between its elements were overwritten"):
+        search([1])
