@@ -32,6 +32,7 @@ set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 parse_to = _C._nn._parse_to
 nn_functions = _C._nn
+InverseTransform = torch.distributions.transforms._InverseTransform
 
 _FLAGS = [
     getattr(_C, f"_get_{name}")
