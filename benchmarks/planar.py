@@ -240,6 +240,9 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
         if row := rows.get(f"{MAIN}, {size}, with backward"):
             name = f"with backward, {size}, against torch.compile"
             figures.append(Figure(name, row["speedup"], target))
+    if row := rows.get(f"{MAIN}, small, with backward"):
+        ratio = row["ours µs"] / row["one torch op µs"]
+        figures.append(Figure("with backward, small, over one torch op", ratio, 2.5, at_most=True))
     forward = [row for row in rows.values() if "inverse µs" in row]
     if leads := [_best_compiled(row) / row["ours µs"] for row in forward]:
         figures.append(Figure("forward, worst shape, against the best mode", min(leads), 1))

@@ -1,6 +1,6 @@
 """torch's private names, so that a new torch needs changes in this file only.
 
-Those of its compiler, which takes seconds to import, are in `fuser/dynamo.py`.
+Those of its compiler, which takes seconds to import, are in `fuser/dynamo.py` and `guards.py`.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ is_cudnn_benchmark = _C._get_cudnn_benchmark
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
+dict_version = _C._dynamo.guards.dict_version
 sleep = torch.cuda._sleep
 is_batched = _C._functorch.is_legacy_batchedtensor
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph

@@ -64,6 +64,7 @@ def annotated(module: fx.GraphModule) -> fx.Graph:
             node.meta["python"] = is_number and varies
             node.meta["static"] = not varies and (is_static(node) or from_sizes)
             node.meta["owned"] = bool(sources) and all(s.meta.get("owned") for s in sources)
+    _return_inputs_directly(module.graph, copies)
     for node in reversed(graph.nodes):
         is_pure = node.meta.get("static") or node.target is operator.getitem
         if is_pure and not node.users and node.op != "placeholder" and not node.is_impure():
@@ -72,6 +73,15 @@ def annotated(module: fx.GraphModule) -> fx.Graph:
         _count_batches_on_device(node)
         _pass_numbers_as_tensors(node)
     return graph
+
+
+def _return_inputs_directly(graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+    """``self.count += 1`` gives the very buffer that it wrote, so no CUDA graph has to."""
+    inputs = {id(node.meta["example_value"]): node for node in graph.find_nodes(op="placeholder")}
+    for result in graph.output_node().all_input_nodes:
+        given = inputs.get(id(result.meta.get("example_value")))
+        if given and written_by(copies[result]):
+            copies[graph.output_node()].replace_input_with(copies[result], copies[given])
 
 
 def _strides(tensor: Tensor) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .compiled import Options
-from .dynamo import Call
+from .guards import Call
 from .nested import call_nested, fused_by_id
 from .runner import Family, Runner, call_module
 from .strict import check_without_inputs
@@ -106,13 +106,12 @@ class FusedCall:
 def as_function(call: FusedCall) -> Callable[..., Any]:
     """A fused function as a real one, which in a class's body is a method."""
 
-    @functools.wraps(call.owner)
     def fused(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
     fused.__code__ = fused.__code__.replace()
     _functions[fused] = call
-    return fused
+    return functools.wraps(call.owner)(fused)
 
 
 def fused_call_of(function: Any) -> FusedCall | None:

@@ -49,8 +49,8 @@ def compile_graph(module: fx.GraphModule, options: Options, numbers: Numbers) ->
     parts, inputs = partition(graph), graph.find_nodes(op="placeholder")
     results: Any = graph.output_node().args[0]
     functions = [_function_of(part, options, numbers) for part in parts]
-    if len(parts) == 1 and parts[0].outputs == list(results) and parts[0].inputs == inputs:
-        run = functions[0]
+    if len(parts) == 1 and parts[0].outputs == list(results):
+        run = _reordered(functions[0], list(map(inputs.index, parts[0].inputs)))
     else:
         run = _in_turn(parts, functions, inputs, results)
     changes_modes = any(name_of(node) in MODE_CHANGES for node in graph.nodes)
@@ -80,6 +80,10 @@ def _function_of(part: Part, options: Options, numbers: Numbers) -> Callable[...
         return results
 
     return run
+
+
+def _reordered(function: Callable[..., Any], order: list[int]) -> Callable[..., Any]:
+    return lambda *values: function(*map(values.__getitem__, order))
 
 
 def _in_turn(

@@ -1,15 +1,13 @@
 """Dynamo as a tracer: a call becomes one graph, the code around it, and guards.
 
 Nothing here goes through Dynamo's frame hook, so its caches, their limits and the user's settings
-play no part. All of the compiler's private names are in this file.
+play no part. All of the compiler's private names are here and in `guards.py`.
 """
 
 import builtins
 import contextlib
-import operator
 import re
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -19,17 +17,17 @@ from torch import Tensor, fx, nn
 from torch._dynamo import config, convert_frame, exc, guards, pgo, utils
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import set_torch_function_mode_stack
 from torch._guards import Guard, TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-
-from bridge.internals import GLOBAL_HOOKS, dispatch_modes
 
 from .calls import pure_name
 from .errors import CaptureError
+from .guards import Call, Guards, code_of, without_dispatch_modes
+from .snapshot import Watch
 
-__all__ = ["TRACED_TENSORS", "Call", "Captured", "Tracer", "without_dispatch_modes"]
+__all__ = ["TRACED_TENSORS", "Captured", "Tracer", "without_dispatch_modes"]
 
 TRACED_TENSORS = frozenset({FakeTensor, FunctionalTensor})
 
@@ -62,58 +60,10 @@ _ANY_FLOAT_WILL_DO = frozenset(
     | {"group_norm", "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "dropout3d"}
 )
 _AMBIENT_GUARDS = ("GLOBAL_STATE", "GRAD_MODE", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE")
+_TRACERS = ("torch.fx.", "torch._export.")
 _CACHED = re.compile(r"(\w+)(?:'\])?\.__wrapped__")
 
 _thread = threading.local()
-
-
-class Call(NamedTuple):
-    """``function(*bound, *args, **kwargs)``, where `bound` holds a method's ``self``."""
-
-    function: Callable[..., Any]
-    bound: tuple[Any, ...]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Guards(guards.CheckFunctionManager):
-    """The conditions under which a capture holds."""
-
-    def __init__(self, methods: list[tuple[type, str]], *args: Any, **kwargs: Any) -> None:
-        self._methods = methods
-        self._unguarded = self._read_unguarded()
-        self._held: list[object] = []
-        self._freed: list[object] = []
-        super().__init__(*args, **kwargs)
-
-    def id_ref(self, obj: object, obj_str: str) -> int:
-        """A guard on an object's address must not outlive the object."""
-        try:
-            self._held.append(weakref.ref(obj, self._freed.append))
-        except TypeError:
-            self._held.append(obj)
-        return id(obj)
-
-    def hold(self, call: Call) -> bool:
-        if dispatch_modes():
-            with without_dispatch_modes():
-                return self.hold(call)
-        if self._freed or not self.guard_manager.check(call._asdict()):
-            return False
-        return all(map(operator.is_, self._read_unguarded(), self._unguarded))
-
-    def _read_unguarded(self) -> list[object]:
-        """Dynamo takes these to be fixed, but a patch or %autoreload changes a class's methods."""
-        found = [_code_of(getattr(cls, name, None)) for cls, name in self._methods]
-        return [*found, any(GLOBAL_HOOKS)]
-
-    def failure(self, call: Call) -> str:
-        """The first condition that does not hold."""
-        if self._freed:
-            return "an object that it read is gone"
-        with without_dispatch_modes():
-            parts = self.guard_manager.check_verbose(call._asdict()).verbose_code_parts
-        return "".join(parts[:1]).partition("#")[0].strip() or "a method or a global hook"
 
 
 class Captured(NamedTuple):
@@ -139,6 +89,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self._history: dict[Any, Any] = {}
+        self._watch = Watch()
 
     def capture(self, call: Call, nested: bool = False) -> Captured:
         """Trace `call`, changing nothing. Raises `CaptureError` unless it is one graph.
@@ -156,6 +107,7 @@ class Tracer:
                 methods = _methods_traced(call, graph, traced.traced_code)
                 checks = Guards(
                     methods,
+                    self._watch,
                     frame.__code__,
                     traced.output_graph,
                     guard_filter_fn=_state if nested else None,
@@ -204,12 +156,15 @@ class Tracer:
 def _function_modes_handed_over() -> Iterator[None]:
     """After 2.11, Dynamo wants modes such as the default device's taken off torch's stack."""
     manager = convert_frame.torch_function_mode_stack_state_mgr
-    outer = manager.stack
+    outer, modes = manager.stack, torch.overrides._get_current_function_mode_stack()
+    # Those of torch.export and make_fx are to see our graph run, and not our trace.
+    set_torch_function_mode_stack([m for m in modes if not type(m).__module__.startswith(_TRACERS)])
     try:
         with manager if torch.__version__ >= "2.12" else contextlib.nullcontext():
             yield
     finally:
         manager.stack = outer
+        set_torch_function_mode_stack(modes)
 
 
 def _call(function: Callable[..., Any], bound: Any, args: Any, kwargs: Any) -> Any:
@@ -243,10 +198,6 @@ def _free_batch_size(history: Any, call: Call) -> None:
                 history.automatic_dynamic[f"L[{group!r}][{place!r}]"] |= entry
 
 
-def _code_of(method: Any) -> object:
-    return getattr(getattr(method, "fget", method), "__code__", None)
-
-
 def _methods_traced(
     call: Call, graph: fx.GraphModule | None, code: Sequence[CodeType]
 ) -> list[tuple[type, str]]:
@@ -263,7 +214,7 @@ def _methods_traced(
         for name, member in vars(base).items()
         if base is not nn.Module
         and isinstance(member, (FunctionType, property, staticmethod, classmethod))
-        and _code_of(getattr(member, "__func__", member)) in traced
+        and code_of(getattr(member, "__func__", member)) in traced
     ]
 
 

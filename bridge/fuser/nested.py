@@ -14,7 +14,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import dynamo
 from .errors import CaptureError
-from .runner import check_hooks, module_of
+from .guards import module_of
+from .runner import check_hooks
 from .signature import is_constant
 
 # Traced code can hand a string to code that runs, but not an object.

@@ -5,6 +5,7 @@ part lead to the same results: then a returned feature lies on the way to what i
 a result that the loss ignores adds nothing, and independent results have their own backward.
 """
 
+import operator
 from typing import NamedTuple
 
 from torch import fx
@@ -28,7 +29,7 @@ def partition(graph: fx.Graph) -> list[Part]:
     reach, current = _results_reached(graph), frozenset[fx.Node]()
     for node in work:
         if node not in numbers:
-            if current and reach[node] and reach[node] != current:
+            if current and reach[node] and reach[node] != current and not _is_item(node):
                 groups.append([])
             current = reach[node] or current
             groups[-1].append(node)
@@ -43,6 +44,12 @@ def is_weight(node: fx.Node) -> bool:
     users = [user for user in node.users if user.op != "output"]
     is_used = bool(users) and all(name_of(user).startswith(("conv", "linear")) for user in users)
     return is_used and bool(node.meta.get("owned"))
+
+
+def _is_item(node: fx.Node) -> bool:
+    """Whether it picks one of an op's results, which stand side by side in eager torch too."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, fx.Node) and "example" not in source.meta
 
 
 def _work_on_numbers(work: list[fx.Node]) -> dict[fx.Node, None]:

@@ -14,9 +14,10 @@ from bridge.internals import is_traced, module_call, needs_formula, saved_tensor
 
 from .children import calls_of_modules
 from .compiled import Options, compile_graph
-from .dynamo import Call, Captured, Guards, Tracer
+from .dynamo import Captured, Tracer
 from .errors import CaptureError, refuse
 from .explain import report
+from .guards import Call, Guards, module_of
 from .obstacles import hook_in, obstacle_in
 from .planner import Numbers
 
@@ -160,11 +161,6 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _plainly(call: Call) -> Any:
     return call.function(*call.bound, *call.args, **call.kwargs)
-
-
-def module_of(call: Call) -> nn.Module | None:
-    """The module whose forward or method is called."""
-    return call.bound[0] if call.bound and isinstance(call.bound[0], nn.Module) else None
 
 
 def _is_whole(call: Call) -> bool:

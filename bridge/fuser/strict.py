@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from .calls import QUERIES, name_of
-from .dynamo import Call, Tracer
+from .dynamo import Tracer
 from .errors import CaptureError, refuse
+from .guards import Call, module_of
 from .lower.table import Kind, lowering_of
 from .planner import refusal
-from .runner import Runner, call_module, check_hooks, module_of
+from .runner import Runner, call_module, check_hooks
 
 _thread = threading.local()
 

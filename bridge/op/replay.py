@@ -24,6 +24,7 @@ from .recording import Recording
 
 # Plans may depend on whether an address suits a 128-bit access.
 _ALIGNMENT = 16
+_misalignment = _ALIGNMENT.__rmod__
 _MOST_KEYS = 256
 _MOST_PER_KEY = 8
 
@@ -48,8 +49,8 @@ class Likeness:
         """Return where the tensors start, if nothing else about them has changed."""
         if len(tensors) != len(self.misalignments) or not self.same_kinds(*tensors):
             return None
-        starts = [tensor.data_ptr() for tensor in tensors]
-        if [start % _ALIGNMENT for start in starts] != self.misalignments:
+        starts = list(map(Tensor.data_ptr, tensors))
+        if list(map(_misalignment, starts)) != self.misalignments:
             return None
         if self.card != state.card:
             return None
@@ -85,8 +86,13 @@ class Replay:
         self.steps = [_recorded(issued, spans, written) for issued in recording.launches]
         self.written = [index for index in written if index < len(inputs)]
         self.results = [_result(result, (*inputs, *new), spans) for result in results]
-        if any(at is not None and at < len(inputs) and at not in written for at, _ in self.results):
+        homes = [at for at, _ in self.results if at is not None]
+        if any(at < len(inputs) and at not in written for at in homes):
             raise ValueError("a result is an input")
+        for place, (at, view) in enumerate(self.results):
+            # A dispatch mode sees an allocation, and whoever asked for it gets an alias.
+            if at and at >= len(inputs) and view is Tensor.detach and homes.count(at) == 1:
+                self.results[place] = at, None
 
     @property
     def stale(self) -> bool:
@@ -101,8 +107,8 @@ class Replay:
         device = self.device
         if 0 in starts or (device != CPU and device != internals.current_device()):
             return None
-        new = [self.allocate(*layout) for layout in self.layouts]
-        starts += [tensor.data_ptr() for tensor in new]
+        new = list(itertools.starmap(self.allocate, self.layouts))
+        starts += map(Tensor.data_ptr, new)
         stream = 0 if device == CPU else internals.current_stream(device)
         for (_, grid, block, shared_mem, recorded, _), build, slots, reaches in self.steps:
             values = list(recorded)
@@ -130,7 +136,10 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
     def knows(self, key: Hashable, inputs: Sequence[Tensor]) -> bool:
         """Tell whether tensors of these kinds have passed the checks before."""
-        return any([likeness.addresses(inputs) for likeness, _ in self.get(key, ())])
+        for likeness, _ in self.get(key, ()):  # `any` takes twice as long.
+            if len(inputs) == len(likeness.misalignments) and likeness.same_kinds(*inputs):
+                return True
+        return False
 
     def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
         """Return the results of a replay, if one fits."""
@@ -161,7 +170,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
             return function(*args)
         if (
             len(known) >= _MOST_PER_KEY
-            or self.knows(key, inputs)
+            or any(likeness.addresses(inputs) for likeness, _ in known)
             or not all(type(tensor) in library.PLAIN for tensor in inputs)
         ):
             return function(*args)

@@ -48,7 +48,8 @@ class Survey(Recording):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         result = func(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        tensors = [*filter(torch.is_tensor, tree_leaves((args, kwargs))), *results]
+        tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+        tensors += results[:1]  # Attention also gives its seed, on the CPU unless it is captured.
         if name == "lift_fresh" or any(tensor.device != self._device for tensor in tensors):
             self._refuse(f"{name} uses a tensor from the CPU or another device")
         elif _waits(func, name, tensors):

@@ -188,7 +188,6 @@ CHANGES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:fuse")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_takes_effect_at_once_and_replay_resumes(name, replays):
     def program(side):
@@ -196,12 +195,14 @@ def test_a_change_takes_effect_at_once_and_replay_resumes(name, replays):
         CHANGES[name](side)
         return [train(side, images()) for _ in range(6)]
 
-    both(network(), program)
+    with pytest.warns(match="has a hook") if name == "hook" else contextlib.nullcontext():
+        both(network(), program)
     assert replays.calls > 2 or name == "hook"
 
 
 def test_an_annealed_number_and_a_state_that_is_replaced_replay(replays):
     def forward(m, x):
+        m.count += 1
         m.state = (m.layers(x) / m.temperature + m.state).tanh()
         return m.state * 2
 
@@ -211,7 +212,8 @@ def test_an_annealed_number_and_a_state_that_is_replaced_replay(replays):
                 setattr(side, "temperature", 1 + step / 7) or side(images()) for step in range(16)
             ]
 
-    both(net(forward, layers=network().eval(), state=nn.Buffer(torch.zeros(4, 5))), program)
+    buffers = {"state": nn.Buffer(torch.zeros(4, 5)), "count": nn.Buffer(torch.zeros(()))}
+    both(net(forward, layers=network().eval(), **buffers), program)
     assert replays.calls > 4
 
 
@@ -387,7 +389,7 @@ def test_gradients_leave_while_earlier_layers_still_wait_for_theirs(replays):
     layers[-2].weight.register_post_accumulate_grad_hook(lambda _: events.append("gradient"))
     replay = torch.cuda.CUDAGraph.replay
     with (
-        mock.patch.object(torch.distributed, "is_initialized", lambda: True),
+        mock.patch.object(cuda_graph, "dist"),
         mock.patch.object(
             torch.cuda.CUDAGraph, "replay", lambda g: events.append("graph") or replay(g)
         ),

@@ -1,6 +1,7 @@
 """Dynamo's limits are not ours, its state is the user's, and no fall back is silent."""
 
 import warnings
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
@@ -132,3 +133,56 @@ def test_a_reset_or_a_stance_of_the_compiler_changes_nothing(device, captures):
     with torch.compiler.set_stance("force_eager"), bridge.trace() as launches:
         fused(x)
     assert launches and captures.call_count == 1
+
+
+class Gain(nn.Module):
+    factor = 2.0
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(OrderedDict(a=nn.Linear(4, 4), b=nn.LeakyReLU(), c=nn.Tanh()))
+        self.settings, self.order = {"power": 2, "terms": [1]}, OrderedDict(a=1.0, b=3.0)
+        self.register_buffer("last", torch.ones(3, 4))
+        self.register_buffer("like", torch.ones(2))
+
+    def forward(self, x):
+        y = self.layers(x) * self.factor + (x is self.last) + self.last + self.like.shape[0]
+        return (
+            y ** self.settings["power"]
+            + sum(self.settings["terms"])
+            + next(iter(self.order.values()))
+        )
+
+
+LATE_CHANGES = {
+    "attribute": lambda m: setattr(m.layers.b, "negative_slope", 0.5),
+    "child": lambda m: setattr(m.layers, "c", nn.Sigmoid()),
+    "class": lambda m: setattr(m.layers.c, "__class__", nn.Sigmoid),
+    "class attribute": lambda m: setattr(type(m), "factor", 3.0),
+    "forward": lambda m: setattr(m.layers.c, "forward", torch.sin),
+    "entry": lambda m: m.settings.update(power=3),
+    "list": lambda m: m.settings["terms"].append(5),
+    "order": lambda m: m.order.move_to_end("a"),
+    "shape alone": lambda m: setattr(m.like, "data", m.like.new_ones(5)),
+    "parameter": lambda m: setattr(m.layers.a, "bias", None),
+    "hook": lambda m: m.layers.a.register_forward_hook(lambda *args: -args[2]),
+    "state as the argument": None,
+}
+
+
+@pytest.mark.parametrize("name", LATE_CHANGES)
+def test_a_change_after_many_like_calls_takes_effect_at_once(name, device, monkeypatch):
+    monkeypatch.setattr(Gain, "factor", 2.0)
+    module, x = Gain().to(device), randn(3, 4)
+    fused = models.fuse(module)
+    before = [fused(x) for _ in range(4)][-1]
+    guards = fused.forward.runner._captures[0].guards
+    with mock.patch.object(guards.guard_manager, "check", side_effect=AssertionError):
+        fused(x)  # The guards on the modules have been left out.
+    if name == "state as the argument":
+        x = module.last
+    else:
+        LATE_CHANGES[name](module)
+    assert not torch.allclose(module(x), before)
+    with warnings.catch_warnings(action="ignore"):
+        torch.testing.assert_close(fused(x), module(x))
