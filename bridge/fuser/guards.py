@@ -8,11 +8,12 @@ import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.guards import CheckFunctionManager, _get_closure_vars
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves
 
@@ -43,7 +44,12 @@ class Guards(CheckFunctionManager):
     """The conditions under which a capture holds."""
 
     def __init__(
-        self, methods: list[tuple[type, str]], watch: Watch, *args: Any, **kwargs: Any
+        self,
+        methods: list[tuple[type, str]],
+        watch: Watch,
+        code: CodeType,
+        traced: Any,
+        **options: Any,
     ) -> None:
         self._methods, self._watch = methods, watch
         self._unguarded = self._read_unguarded()
@@ -51,8 +57,8 @@ class Guards(CheckFunctionManager):
         self._freed: list[object] = []
         self._rest: Any = None
         self._passed: Callable[[], Snapshot | None] = lambda: None
-        super().__init__(*args, **kwargs)
-        _guard_orders(self.guard_manager.root)
+        super().__init__(code, traced, **options)
+        _guard_orders(self.guard_manager.root, traced.global_scope)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         """A guard on an object's address must not outlive the object."""
@@ -103,7 +109,7 @@ def code_of(method: Any) -> object:
     return getattr(getattr(method, "fget", method), "__code__", None)
 
 
-def _guard_orders(root: Any) -> None:
+def _guard_orders(root: Any, names: dict[str, Any]) -> None:
     """Dynamo's guards on the order of an OrderedDict do not see `move_to_end`."""
     pending = [root]
     while pending:
@@ -111,11 +117,10 @@ def _guard_orders(root: Any) -> None:
         pending += [child for child, _ in _children(node)]
         is_ordered = isinstance(node, _TREE.DictGuardManager) and node.get_key_value_managers()
         if is_ordered and issubclass(node.get_type_of_guarded_value(), OrderedDict):
-            node.add_lambda_guard(_is_unmoved, [f"the order of {node.get_source()}"], None)
-
-
-def _is_unmoved(table: Any) -> bool:
-    return list(OrderedDict.keys(table)) == list(dict.keys(table))
+            source = node.get_source()
+            test = f"lambda L: list({source}.keys()) == list(dict.keys({source}))"
+            is_unmoved = eval(test, {**_get_closure_vars(), "G": names})
+            root.add_epilogue_lambda_guard(is_unmoved, [f"the order of {source}"], None)
 
 
 def _is_given_state(call: Call, snapshot: Snapshot) -> bool:
