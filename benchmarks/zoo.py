@@ -26,6 +26,7 @@ from .public_networks import NETWORKS, load, step
 MODES = ("training", "inference", "batch 1")
 _WARM_CALLS = 4
 _CHECKED_BATCH = 4
+_LONGEST_FIRST_STEP = 100  # Seconds. A side that needs longer counts as needing this.
 Step = Callable[[], Any]
 
 
@@ -84,7 +85,6 @@ def _milliseconds(call: Step) -> float:
     return bridge.bench({"side": call}, warmup=_WARM_CALLS, seconds=0.1)["side"].wall / 1e3
 
 
-@config.patch(force_non_lazy_backward_lowering=True)
 def _network(name: str, mode: str) -> Callable[[], Row]:
     network, x = load(name, mode == "training", 1 if mode == "batch 1" else None)
     fused = models.fuse(network)
@@ -93,19 +93,30 @@ def _network(name: str, mode: str) -> Callable[[], Row]:
     memory = patiently(lambda: _peak_reserved(ours)) / patiently(lambda: _peak_reserved(eager))
     patiently(lambda: _check(fused, network, x))
     retire_all()
+
+    def run() -> Row:
+        row = {"ours ms": _milliseconds(ours)}
+        retire_all()
+        row |= {"graph ms": _milliseconds(_by_hand(ours)), "eager ms": _milliseconds(eager)}
+        return row | {"reserved / eager": memory}
+
+    return run
+
+
+@config.patch(force_non_lazy_backward_lowering=True)
+def _peer(name: str, mode: str) -> Callable[[], Row]:
+    """A case of its own, since it takes minutes."""
+    network, x = load(name, mode == "training", 1 if mode == "batch 1" else None)
     peer = torch.compile(network, mode="reduce-overhead" if mode == "batch 1" else None)
     compiled = step(peer, network, x)
     patiently(compiled)
     network.zero_grad()
 
     def run() -> Row:
-        row = {"ours ms": _milliseconds(ours)}
-        retire_all()
-        row |= {"graph ms": _milliseconds(_by_hand(ours)), "eager ms": _milliseconds(eager)}
-        row["compile ms"] = _milliseconds(compiled)
+        row = {"compile ms": _milliseconds(compiled)}
         if mode != "batch 1":
             row["compile, graph ms"] = _milliseconds(_by_hand(compiled))
-        return row | {"reserved / eager": memory}
+        return row
 
     return run
 
@@ -125,12 +136,17 @@ def _first_steps(wrap: str) -> Callable[[], Row]:
         return {f"{name} s": value for name, value in zip(NETWORKS, seconds, strict=True)}
 
     with ThreadPoolExecutor(len(NETWORKS)) as pool:
-        clocks = list(pool.map(lambda name: first_call(setup.format(name), call), NETWORKS))
+        clocks = list(
+            pool.map(
+                lambda name: first_call(setup.format(name), call, _LONGEST_FIRST_STEP), NETWORKS
+            )
+        )
     return run
 
 
 CASES: dict[str, Case] = {
-    **{f"{n}, {mode}": functools.partial(_network, n, mode) for mode in MODES for n in NETWORKS},
+    **{f"{n}, {m}, compile": functools.partial(_peer, n, m) for m in MODES for n in NETWORKS},
+    **{f"{n}, {m}": functools.partial(_network, n, m) for m in MODES for n in NETWORKS},
     "first steps, ours": functools.partial(_first_steps, "models.fuse"),
     "first steps, compile": functools.partial(_first_steps, "torch.compile"),
 }
@@ -140,28 +156,27 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
     """Geometric means and worst cases for each mode."""
     figures = []
     for mode, share in zip(MODES, (90, 90, 70), strict=True):
-        timed = [row for name, row in rows.items() if name.endswith(mode)]
+        timed = [r | rows.get(f"{n}, compile", {}) for n, r in rows.items() if n.endswith(mode)]
         if not timed:
             continue
-        graph, eager, peer = (
-            [row[f"{side} ms"] / row["ours ms"] for row in timed]
-            for side in ("graph", "eager", "compile")
+        graph, eager, peer, graphed_peer = (
+            [row[f"{side} ms"] / row["ours ms"] for row in timed if f"{side} ms" in row]
+            for side in ("graph", "eager", "compile", "compile, graph")
         )
-        best = [
-            min(v for k, v in row.items() if k.startswith("compile")) / row["ours ms"]
-            for row in timed
-        ]
         memory, is_large = [row["reserved / eager"] for row in timed], mode != "batch 1"
         figures += [
             Figure(f"{mode}, of our graph's speed", 100 * geometric_mean(graph), share, "%"),
             Figure(f"{mode}, over eager", geometric_mean(eager)),
             Figure(f"{mode}, over eager, worst", min(eager), 1.2),
-            Figure(f"{mode}, over torch.compile", geometric_mean(peer), None if is_large else 1),
-            Figure(f"{mode}, over torch.compile with graphs", geometric_mean(best)),
             Figure(
                 f"{mode}, reserved memory over eager's", geometric_mean(memory), 1.15, at_most=True
             ),
             Figure(f"{mode}, the same, worst", max(memory)),
+        ]
+        figures += [
+            Figure(f"{mode}, over {side}", geometric_mean(leads), None if is_large else 1)
+            for side, leads in (("torch.compile", peer), ("the same in a graph", graphed_peer))
+            if leads
         ]
     ours, theirs = (rows.get(f"first steps, {side}") for side in ("ours", "compile"))
     if ours and theirs:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from bridge.internals import GLOBAL_HOOKS, dispatch_modes
 from bridge.tensors import PLAIN
 
-from .snapshot import Snapshot, Watch
+from .snapshot import LEFT_OUT, Snapshot, Watch
 
 _TREE: Any = torch._C._dynamo.guards
 _OWNER, _ARGUMENTS = "L['bound'][0]", ("L['args']", "L['kwargs']")
@@ -139,6 +139,8 @@ def _outside_snapshot(root: Any) -> Any:
     def visit(node: Any, is_reached: bool) -> bool:
         source, kind = node.get_source(), node.get_type_of_guarded_value()
         is_reached = is_reached or source == _OWNER
+        if kind is OrderedDict and any(name in source for name in LEFT_OUT):
+            is_reached = False
         if issubclass(kind, Tensor) and not (is_reached or source.startswith(_ARGUMENTS)):
             strangers.append(source)
         children = [visit(child, is_reached and by_dict) for child, by_dict in _children(node)]

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 import weakref
 from collections import OrderedDict
 from typing import Any
@@ -14,6 +15,8 @@ from bridge.tensors import PLAIN
 
 # A tree that changes in every call is not walked in every call.
 _CALLS_BETWEEN_WALKS = 16
+# More than half of a module's dicts, which hardly any forward reads.
+LEFT_OUT = frozenset(n for n in vars(nn.Module()) if re.search("state_dict|_hooks_", n))
 
 
 class Snapshot:
@@ -37,6 +40,8 @@ class Snapshot:
             else:
                 (self._dicts if table else self._empty).append(table)
             for key, value in table.items():
+                if type(value) is OrderedDict and key in LEFT_OUT:
+                    continue
                 if isinstance(value, nn.Module) or type(value) in (dict, OrderedDict):
                     pending.append(value)
                 elif type(value) in PLAIN and value.layout is torch.strided and not value.is_nested:
