@@ -21,7 +21,7 @@ from .harness import Figure, Row, load_section
 from .workers import run_jobs
 
 SECTIONS = (
-    *("planar", "stacks", "splines", "workbench", "reductions", "scaling"),
+    *("planar", "stacks", "splines", "workbench", "inline", "reductions", "scaling"),
     *("blocks", "blocks_cudnn", "blocks_bfloat16", "training"),
 )
 HERE = Path(__file__).parent

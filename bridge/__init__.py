@@ -1,6 +1,7 @@
 """Passes torch tensors to CuPy and to CUDA C, with no copy and with every argument checked."""
 
 from .dlpack import to_cupy, to_torch, torch_stream
+from .inline.loading import load_inline, patch_load_inline
 from .launch import kernel, strided
 from .modes import emulate, trace
 from .op.user import op
@@ -19,7 +20,9 @@ __all__ = [
     "debug",
     "emulate",
     "kernel",
+    "load_inline",
     "op",
+    "patch_load_inline",
     "strided",
     "to_cupy",
     "to_torch",

@@ -15,7 +15,7 @@ FORBIDDEN = {
     "models": {"models", "cupy_models", "cupy_kernels"},
 }
 # The folders of bridge, each of which may import only those before it. "" is the top level.
-BRIDGE_LAYERS = ("", "op", "ops", "fuser", "workbench")
+BRIDGE_LAYERS = ("", "op", "ops", "fuser", "inline", "workbench")
 
 
 def absolute_imports(path):

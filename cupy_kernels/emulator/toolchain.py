@@ -1,18 +1,13 @@
 """Builds the scheduler, the precompiled prelude and each kernel with GCC, and caches them."""
 
 import functools
-import os
-import platform
-import shlex
-import subprocess
-import tempfile
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
+from ..runtime import gcc
 from ..runtime.cache import cache_dir, digest, writable
+from ..runtime.nvrtc import CompileError
 from .errors import EmulatorError
 from .translate import UNSUPPORTED, unsupported_feature
 
@@ -59,9 +54,10 @@ _KERNEL_FLAGS = (
 
 def scheduler_library() -> Path:
     """Return the scheduler's shared library, building it on first use."""
-    library = _folder() / f"libck_scheduler_{_version()}.so"
-    source = str(_SCHEDULER / "scheduler.cpp")
-    _build_once(library, [*_SCHEDULER_FLAGS, "-shared", f"-Wl,-soname,{library.name}", source])
+    with _explained("any kernel"):
+        library = _folder() / f"libck_scheduler_{_version()}.so"
+        linking = ["-shared", f"-Wl,-soname,{library.name}"]
+        gcc.build_once(library, [*_SCHEDULER_FLAGS, *linking, str(_SCHEDULER / "scheduler.cpp")])
     return library
 
 
@@ -69,45 +65,27 @@ def kernel_library(source: str, entry: str, standard: str, folders: Sequence[str
     """Return the shared library of translated ``source``, building it on first use."""
     flags = [*_KERNEL_FLAGS, f"-std={standard}"]
     includes = [f"-I{folder}" for folder in (_DEVICE, *folders)]
-    # Only the preprocessor knows which of the user's headers are read.
-    preprocess = [*flags, *includes, "-include", "prelude.h", "-E", "-xc++", "-"]
-    contents = _run(preprocess, entry, source) if folders else ""
-    library = _folder() / f"{digest(source, standard, contents)}.so"
-    if not _is_intact(library):
-        # GCC takes prelude.h.gch from the first folder if it can, and else reads the header.
-        precompiled = _folder() / standard / "prelude.h.gch"
-        _build_once(precompiled, [*flags, "-xc++-header", str(_DEVICE / "prelude.h")])
-        flags += [f"-I{precompiled.parent}", *includes, "-include", "prelude.h"]
-        flags.append(f"-fdebug-prefix-map={Path.cwd()}=.")
-        # The C library comes through the scheduler, which saves the linker from reading it.
-        linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", str(scheduler_library()), "-lgcc"]
-        _build(library, [*flags, "-xc++", "-", "-xnone", *linking], entry, source)
+    with _explained(entry):
+        # Only the preprocessor knows which of the user's headers are read.
+        preprocess = [*flags, *includes, "-include", "prelude.h", "-E", "-xc++", "-"]
+        contents = gcc.run(preprocess, source) if folders else ""
+        library = _folder() / f"{digest(source, standard, contents)}.so"
+        if not gcc.is_intact(library):
+            # GCC takes prelude.h.gch from the first folder if it can, and else reads the header.
+            precompiled = _folder() / standard / "prelude.h.gch"
+            gcc.build_once(precompiled, [*flags, "-xc++-header", str(_DEVICE / "prelude.h")])
+            flags += [f"-I{precompiled.parent}", *includes, "-include", "prelude.h"]
+            flags.append(f"-fdebug-prefix-map={Path.cwd()}=.")
+            # The C library comes through the scheduler, which saves the linker from reading it.
+            linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", str(scheduler_library()), "-lgcc"]
+            gcc.build(library, [*flags, "-xc++", "-", "-xnone", *linking], source)
     return library
-
-
-@functools.cache
-def _compiler() -> tuple[list[str], str]:
-    """Return the command that runs GCC, and its version."""
-    for candidate in filter(None, (os.environ.get("CXX"), "g++", "c++")):
-        command = shlex.split(candidate)
-        try:
-            version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
-        except OSError:
-            continue
-        if "Free Software Foundation" in version:
-            return command, version
-    raise EmulatorError(
-        "the emulator needs GCC's C++ compiler, version 11 or later: install it "
-        "(`apt install g++`, `dnf install gcc-c++`) or name it in $CXX"
-    )
 
 
 @functools.cache
 def _version() -> str:
     sources = [path.read_text() for folder in (_DEVICE, _SCHEDULER) for path in _files(folder)]
-    machine = (platform.machine(), *platform.libc_ver())
-    command, version = _compiler()
-    return digest(*command, version, *machine, *_SCHEDULER_FLAGS, *_KERNEL_FLAGS, *sources)[:16]
+    return digest(*gcc.identity(), *_SCHEDULER_FLAGS, *_KERNEL_FLAGS, *sources)[:16]
 
 
 def _files(folder: Path) -> list[Path]:
@@ -118,50 +96,13 @@ def _folder() -> Path:
     return writable(cache_dir() / "emulator" / _version())
 
 
-def _build_once(target: Path, arguments: list[str]) -> None:
-    """Build what every process needs, while the others wait rather than repeat it."""
-    if _is_intact(target):
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{target}.lock"):
-        if not _is_intact(target):
-            _build(target, arguments, target.name)
-
-
-def _build(target: Path, arguments: list[str], name: str, source: str = "") -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        output = Path(scratch) / target.name
-        _run([*arguments, "-o", str(output)], name, source)
-        data = output.read_bytes()
-        output.write_bytes(data + _checksum(data))  # Its readers ignore what follows the end.
-        output.replace(target)
-
-
-def _is_intact(path: Path) -> bool:
-    """Loading a damaged library would crash the process."""
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        data = path.read_bytes()
-    except OSError:
-        return False
-    return len(data) > 4 and data[-4:] == _checksum(data[:-4])
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
-
-
-def _run(arguments: list[str], name: str, source: str) -> str:
-    result = subprocess.run(
-        [*_compiler()[0], "-fmax-errors=5", *arguments],
-        input=source,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env={**os.environ, "LC_ALL": "C"},
-    )
-    if result.returncode == 0:
-        return result.stdout
-    log = result.stderr.strip()
-    feature = unsupported_feature(log)
-    cause = f"{UNSUPPORTED} {feature}" if feature else "the C++ compiler refused it"
-    raise EmulatorError(f"cannot emulate {name}: {cause}\n{log}")
+        yield
+    except gcc.MissingCompiler as error:
+        raise EmulatorError(str(error)) from None
+    except CompileError as error:
+        feature = unsupported_feature(str(error))
+        cause = f"{UNSUPPORTED} {feature}" if feature else "the C++ compiler refused it"
+        raise EmulatorError(f"cannot emulate {name}: {cause}\n{error}") from None

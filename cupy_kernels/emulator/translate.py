@@ -29,7 +29,7 @@ _IN_PRELUDE = {
 }
 _UNSUPPORTED_HEADERS = {
     "mma.h": "tensor cores",
-    "cooperative_groups": "cooperative groups",
+    "cooperative_groups/memcpy_async": "asynchronous copies",
     "cuda_pipeline": "asynchronous copies",
     "cuda_awbarrier": "asynchronous barriers",
     "cuda_fp8": "8-bit floats",
@@ -42,7 +42,7 @@ _UNSUPPORTED_HEADERS = {
 _UNSUPPORTED_NAMES = {
     r"\bnvcuda\b|\bwmma\b|\b__[hid]mma_": "tensor cores",
     r"\b__cluster\w+": "thread block clusters",
-    r"\bcooperative_groups\b": "cooperative groups",
+    r"\b(?:this_cluster|cluster_group)\b": "thread block clusters",
     r"\b__pipeline_\w+": "asynchronous copies",
     r"\bcuda(?:Texture|Surface)Object_t\b|\b(?:tex|surf)[123]D": "textures and surfaces",
     r"'(?:malloc|free)'": "device-side allocation",
@@ -100,6 +100,8 @@ def _rewrite(match: re.Match[str]) -> str:
         for prefix, feature in _UNSUPPORTED_HEADERS.items():
             if header.startswith(prefix):
                 return f"#error {UNSUPPORTED} {feature} (<{header}>)"
+        if header.startswith("cooperative_groups/"):
+            return "#include <cooperative_groups.h>"
         return "" if header in _IN_PRELUDE else match[0]
     if match["assembly"]:
         return "__ck_ptx" + match["gap"]

@@ -37,6 +37,19 @@ class Strided(NamedTuple):
     array: Any
 
 
+class Converted(list[Any]):
+    """Arguments that compiled host code has converted, and that its launcher has checked.
+
+    The items are the arrays behind ``values``, where they are known. ``reachable`` has the other
+    arrays that the kernel may touch.
+    """
+
+    __slots__ = ("device", "reachable", "values")
+    values: Any
+    device: int | None
+    reachable: Sequence[Any]
+
+
 class ArrayLibrary(Protocol):
     """How to read one library's arrays."""
 
@@ -60,6 +73,8 @@ def bind(
     signature: Signature, args: Sequence[Any], library: ArrayLibrary
 ) -> tuple[list[Any], int | None, list[Any]]:
     """Return the values to pack, the arrays' device, and the arrays that the kernel may write."""
+    if type(args) is Converted:
+        return args.values, args.device, []  # As in torch's build, autograd hears of no write.
     parameters = signature.parameters
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"{signature} takes its arguments as a tuple, got {type(args).__name__}")
@@ -111,15 +126,20 @@ def extents(
     signature: Signature, args: Sequence[Any], library: ArrayLibrary
 ) -> list[tuple[int, int, str]]:
     """Return the first address, the bytes spanned and the parameter name of each bound array."""
+    arrays = [
+        (arg.array if type(arg) is Strided else arg, parameter.name)
+        for parameter, arg in zip(signature.parameters, args, strict=True)
+        if parameter.kind in (POINTER, VIEW) and arg is not None
+    ]
+    if type(args) is Converted:
+        arrays += [(array, "(none: the host code took its address)") for array in args.reachable]
     found = []
-    for parameter, arg in zip(signature.parameters, args, strict=True):
-        if parameter.kind in (POINTER, VIEW) and arg is not None:
-            array = arg.array if type(arg) is Strided else arg
-            address = library.describe(array)[0]
-            axes = zip(array.shape, library.strides(array), strict=True)
-            reach = [(size - 1) * stride * array.itemsize for size, stride in axes]
-            span = sum(map(abs, reach)) + array.itemsize if all(array.shape) else 0
-            found.append((address + sum(min(step, 0) for step in reach), span, parameter.name))
+    for array, name in arrays:
+        address = library.describe(array)[0]
+        axes = zip(array.shape, library.strides(array), strict=True)
+        reach = [(size - 1) * stride * array.itemsize for size, stride in axes]
+        span = sum(map(abs, reach)) + array.itemsize if all(array.shape) else 0
+        found.append((address + sum(min(step, 0) for step in reach), span, name))
     return found
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from .flags import for_nvrtc, wants_line_information
 from .installation import load_cupy
 from .source import Program
 
@@ -30,8 +31,13 @@ class Compiled(NamedTuple):
 
 def full_options(program: Program) -> tuple[str, ...]:
     """Return the program's options, with C++17 unless it asks for another standard."""
-    has_standard = any(option.lstrip("-").startswith("std") for option in program.options)
-    return program.options if has_standard else ("--std=c++17", *program.options)
+    options = for_nvrtc(program.options)
+    if wants_line_information():
+        options += ("--generate-line-info",)
+    if "mma.h" in program.text:
+        options += _compiler_includes()
+    has_standard = any(option.lstrip("-").startswith("std") for option in options)
+    return options if has_standard else ("--std=c++17", *options)
 
 
 def compile_cubin(program: Program, arch: int | str) -> Compiled:
@@ -65,6 +71,15 @@ def _toolkit_includes() -> tuple[str, ...]:
     cccl = [f"{bundled}/cupy/_cccl/{part}" for part in ("cub", "thrust", "libcudacxx")]
     folders = [*cccl, bundled, find_nvidia_header_directory("cudart")]
     return tuple(f"-I{folder}" for folder in folders if folder)
+
+
+@functools.cache
+def _compiler_includes() -> tuple[str, ...]:
+    """``mma.h`` only includes ``crt/mma.h``, which comes with the compiler, not the runtime."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folder = find_nvidia_header_directory("nvcc")
+    return (*_toolkit_includes(), f"-I{folder}") if folder else ()
 
 
 @contextmanager

@@ -15,8 +15,8 @@ SCALAR, POINTER, VIEW, STRUCT = range(4)
 _FAMILIES = (None, "float", "bfloat", "bool", "int", "uint")
 
 _PROBE = Path(__file__).with_suffix(".cuh").read_text()
-_ATTRIBUTE = r"__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
-_DECLARATION = re.compile(rf"\b__global__\b(?:{_ATTRIBUTE}|[^;{{}}()])*?\b(?!__\w+__)(\w+)\s*\(")
+ATTRIBUTE = r"__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_DECLARATION = re.compile(rf"\b__global__\b(?:{ATTRIBUTE}|[^;{{}}()])*?\b(?!__\w+__)(\w+)\s*\(")
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,14 +120,15 @@ def _parameter_names(program: Program, count: int) -> list[str]:
     wanted = program.entry.partition("<")[0].rpartition("::")[2].strip()
     for declaration in reversed(list(_DECLARATION.finditer(code))):
         if declaration[1] == wanted:
-            pieces = _split_parameters(code, declaration.end())
+            pieces = split_parameters(code, declaration.end())
             names = [re.search(r"[\s*&>](\w+)\s*(?:\[.*\]\s*)?$", piece) for piece in pieces]
             if len(names) == count:
                 return [name[1] if name else f"arg{i}" for i, name in enumerate(names)]
     return [f"arg{i}" for i in range(count)]
 
 
-def _split_parameters(code: str, start: int) -> list[str]:
+def split_parameters(code: str, start: int) -> list[str]:
+    """Split the list that begins at ``start`` at its commas, and drop the defaults."""
     pieces, depth = [], 0
     for position in range(start, len(code)):
         letter = code[position]

@@ -10,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import digest
+from .cache import cache_dir, digest, write_atomically
+from .flags import for_nvrtc, wants_line_information
+from .pasted import adapt
 
 PACKAGE = Path(__file__).resolve().parent.parent
 INCLUDE = PACKAGE / "include"
@@ -86,15 +88,27 @@ def assemble(
     source: Source, entry: str, defines: Mapping[str, Define], options: Sequence[str] = ()
 ) -> Program:
     """Read ``source`` and its headers, and put ``defines`` in front."""
+    body, files = with_headers(source, defines, options)
+    code = without_comments(body)
+    if source.text is not None and wants_line_information():  # A profiler reads lines from files.
+        write_atomically(cache_dir() / "sources" / Path(source.name).name, source.read().encode())
+    # These take 0.1 s each, so only the kernels that name their types get them.
+    headers = [
+        f"#include <{name}>\n"
+        for name, use in _HALF_HEADERS.items()
+        if re.search(use, code + entry)
+    ]
+    body = adapt(body, code, entry, tuple(options))
+    return Program("".join(headers) + body + "\n", entry, tuple(options), files)
+
+
+def with_headers(
+    source: Source, defines: Mapping[str, Define], options: Sequence[str]
+) -> tuple[str, tuple[str, ...]]:
+    """Return the text of ``source`` with its headers inlined, and the names of all of them."""
     inliner = _Inliner(options, defines)
     inliner.add(source, conditional=False)
-    body = "\n".join(inliner.lines)
-    # These take 0.1 s each, so only the kernels that name their types get them.
-    code = without_comments(body) + entry
-    headers = [
-        f"#include <{name}>\n" for name, use in _HALF_HEADERS.items() if re.search(use, code)
-    ]
-    return Program("".join(headers) + body + "\n", entry, tuple(options), tuple(inliner.files))
+    return "\n".join(inliner.lines), tuple(inliner.files)
 
 
 def _define(name: str, value: Define) -> str:
@@ -114,7 +128,7 @@ class _Inliner:
 
     def __init__(self, options: Sequence[str], defines: Mapping[str, Define]) -> None:
         self.macros = {name.partition("(")[0]: _define(name, defines[name]) for name in defines}
-        flags = (re.fullmatch(r"(?:-I|--include-path=)\s*(.+)", option) for option in options)
+        flags = (re.fullmatch(r"(?:-I|--include-path=)\s*(.+)", o) for o in for_nvrtc(options))
         self.user_folders = [Path(flag[1]) for flag in flags if flag]
         self.lines = list(self.macros.values())
         self.files: dict[str, None] = {}

@@ -199,7 +199,7 @@ def test_illegal_steps(n, phrases):
     ("text", "feature"),
     [
         ("#include <mma.h>\n__global__ void k() {}", "tensor cores"),
-        ("#include <cooperative_groups.h>\n__global__ void k() {}", "cooperative groups"),
+        ("#include <cooperative_groups/memcpy_async.h>\n__global__ void k() {}", "asynchronous"),
         ("__global__ void __cluster_dims__(2, 1, 1) k() {}", "thread block clusters"),
         ("__global__ void k() { __cluster_barrier_wait(); }", "thread block clusters"),
         ("__global__ void k(cudaTextureObject_t image) {}", "textures"),

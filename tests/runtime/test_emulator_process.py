@@ -9,6 +9,7 @@ import pytest
 from support import run_python
 
 from cupy_kernels.emulator import EmulatorError, build, toolchain
+from cupy_kernels.runtime import gcc
 from cupy_kernels.runtime.kernel import Kernel
 from cupy_kernels.runtime.source import Program
 
@@ -126,5 +127,7 @@ def test_processes_share_a_cold_cache_with_the_portable_context_switch(tmp_path)
 def test_a_missing_compiler_is_reported_with_the_fix(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(gcc, "compiler", gcc.compiler.__wrapped__)
+    monkeypatch.setattr(toolchain, "_version", toolchain._version.__wrapped__)
     with pytest.raises(EmulatorError, match=r"apt install g\+\+"):
-        toolchain._compiler.__wrapped__()
+        toolchain.scheduler_library()

@@ -1,0 +1,112 @@
+"""`bridge.load_inline`, from an edit to a result and for each call.
+
+Every edit has a number that no cache has seen, and a figure is the median of three. The workbench
+section times torch's own `load_inline`.
+"""
+
+import os
+import random
+import runpy
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import bridge
+import models
+
+from .harness import Case, Figure, Row, microseconds
+
+EDITS = 3
+CUDA = """
+#include <torch/extension.h>
+
+__global__ void add_kernel(const float* a, const float* b, float* out, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = a[i] + SCALE * b[i];
+}
+
+torch::Tensor add(torch::Tensor a, torch::Tensor b) {
+  TORCH_CHECK(a.is_cuda() && b.is_cuda(), "REMARK");
+  auto out = torch::empty_like(a);
+  const int n = a.numel();
+  add_kernel<<<(n + 255) / 256, 256>>>(
+      a.data_ptr<float>(), b.data_ptr<float>(), out.data_ptr<float>(), n);
+  return out;
+}
+"""
+
+# Seeded by the system, since the disk caches outlive a run.
+_fresh = random.SystemRandom()
+
+
+def one_launch() -> Callable[[], Row]:
+    """A function that allocates its result and launches one kernel."""
+    a, b = torch.randn(2, 4096, device="cuda").unbind()
+
+    def edit(remark: str) -> tuple[float, Any]:
+        scale = round(_fresh.uniform(1, 2), 6)
+        began = time.perf_counter()
+        add = bridge.load_inline(
+            "add",
+            f'torch::Tensor add(torch::Tensor, torch::Tensor); const char* about = "{remark}";',
+            CUDA.replace("SCALE", f"{scale}f").replace("REMARK", remark),
+            functions=["add"],
+        ).add
+        add(a, b)
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - began
+        bridge.check(add, lambda a, b: a + scale * b, a, b)
+        return seconds, add
+
+    _, add = edit("unchanged")
+
+    def measure() -> Row:
+        whole = [edit(str(_fresh.random()))[0] for _ in range(EDITS)]
+        kernel = [edit("unchanged")[0] for _ in range(EDITS)]
+        calls = microseconds({"call_us": add, "torch_add_us": torch.add}, a, b, small=True)
+        edits = {"edit_s": statistics.median(whole), "kernel_edit_s": statistics.median(kernel)}
+        return edits | calls
+
+    return measure
+
+
+def planar_file() -> Callable[[], Row]:
+    """The file given as `--model`, unchanged, against `PlanarFlow`."""
+    with bridge.patch_load_inline():
+        model = runpy.run_path(os.environ["BENCH_MODEL"])["ModelNew"]
+
+    def case(seed: int) -> tuple[Any, Any, Tensor]:
+        theirs, flow = model(32, 8).cuda(), models.PlanarFlow(32, 8)
+        flow.load_state_dict(theirs.state_dict())
+        # On CPU tensors the flow runs its torch formula, which can be promoted to float64.
+        flow.register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())
+        return lambda z: theirs(z), flow, torch.randn(1024, 32, device="cuda")
+
+    with torch.no_grad():
+        bridge.check_median(case)
+    return lambda: {"accurate": True}
+
+
+CASES: dict[str, Case] = {"one launch": one_launch}
+if "BENCH_MODEL" in os.environ:
+    CASES["--model"] = planar_file
+
+
+def summarize(rows: dict[str, Row]) -> list[Figure]:
+    """Each figure beside its target."""
+    figures = []
+    if row := rows.get("one launch"):
+        figures += [
+            Figure("Edit to result", row["edit_s"], 1.5, "s", True),
+            Figure(
+                "Edit to result, if only a kernel changed", row["kernel_edit_s"], 0.5, "s", True
+            ),
+            Figure(
+                "A warm call over torch.add", row["call_us"] / row["torch_add_us"], 2, "x", True
+            ),
+        ]
+    return figures
