@@ -234,7 +234,7 @@ def test_cpu_tensors_count_as_cuda_only_in_the_emulator(extension):
         extension.scale(x)
     with pytest.raises(ValueError, match=r"argument 'x' of twice_kernel.*is on the CPU"):
         load_twice().twice(x)
-    with bridge.emulate(), pytest.raises(EmulatorError, match=r"(?s)parameter 'x'.*\.cu>:36"):
+    with bridge.emulate(), pytest.raises(EmulatorError, match=r"(?s)parameter 'x'.*\.cu>:37"):
         extension.column(x, 0, None, 1)
 
 
