@@ -10,6 +10,7 @@ from .workbench.checking import check, check_median, check_tensors
 from .workbench.debugging import debug
 from .workbench.extension import load_ipython_extension as load_ipython_extension
 from .workbench.extension import unload_ipython_extension as unload_ipython_extension
+from .workbench.profiling import profile
 from .workbench.tuning import tune
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "load_inline",
     "op",
     "patch_load_inline",
+    "profile",
     "strided",
     "to_cupy",
     "to_torch",

@@ -70,6 +70,20 @@ def torch_stream() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def torch_memory() -> Iterator[None]:
+    """Have torch allocate for the CuPy code inside, so that CUDA graphs keep its arrays."""
+    cuda = load_cupy().cuda
+
+    def allocate(size: int) -> Any:
+        owner = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", cuda.Device().id))
+        memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, owner.get_device())
+        return cuda.MemoryPointer(memory, 0)
+
+    with cuda.using_allocator(allocate):
+        yield
+
+
 class _Exported:
     """A torch stream under the CUDA stream protocol, which not every torch speaks."""
 

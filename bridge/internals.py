@@ -29,6 +29,8 @@ set_grad_enabled = _C._set_grad_enabled
 without_autocast = _C._DisableAutocast
 parse_to = _C._nn._parse_to
 nn_functions = _C._nn
+torch_functions = _C._VariableFunctions
+is_profiling = _C._autograd._profiler_enabled
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.
 dispatch_modes = _C._len_torch_dispatch_stack
@@ -42,6 +44,11 @@ def is_traced() -> bool:
         return False
     keys = _C._TorchDispatchModeKey
     return any(_C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
+def outside_tracing() -> Any:
+    """A context in which tensors are real, though a tracer's modes are active."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def needs_formula() -> bool:
@@ -86,6 +93,12 @@ def promises_new_tensor(name: str) -> bool:
         or any(result.alias_info for result in ops[name].returns)
         for name in kernels
     )
+
+
+def aten_schemas() -> list[Any]:
+    """The schemas of ATen's operators, without TorchScript's own on lists and numbers."""
+    schemas = (each for each in _C._jit_get_all_schemas() if each.name.startswith("aten::"))
+    return [s for s in schemas if _C._dispatch_has_kernel(f"{s.name}.{s.overload_name}".strip("."))]
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bridge.internals import aten_schemas, torch_functions
+
 _VALUE = {
     "Tensor": "Tensor",
     "int": "int64_t",
@@ -57,16 +59,13 @@ def declarations() -> tuple[str, str]:
     functions: list[str] = []
     methods: list[str] = []
     overloads: dict[str, list[Any]] = {}
-    for schema in torch._C._jit_get_all_schemas():
-        namespace, _, name = schema.name.partition("::")
-        full_name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-        # The others are TorchScript's own, on lists and numbers.
-        if namespace == "aten" and name[0] != "_" and torch._C._dispatch_has_kernel(full_name):
+    for schema in aten_schemas():
+        if not (name := schema.name.removeprefix("aten::")).startswith("_"):
             overloads.setdefault(name, []).append(schema)
     for name, schemas in sorted(overloads.items()):
         schemas.sort(key=lambda schema: (len(schema.arguments), schema.overload_name))
         functions += _overloads(name, schemas, as_methods=False)
-        if callable(getattr(torch.Tensor, name, None)) and name not in _WRITTEN_OUT:
+        if name not in _WRITTEN_OUT:
             methods += _overloads(name, schemas, as_methods=True)
     return "\n".join(["namespace at {", *functions, "}\n"]), "\n".join([*methods, ""])
 
@@ -77,8 +76,8 @@ def resolve(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
     operator = getattr(getattr(torch.ops.aten, packet), overload)
     keywords = tuple(each.name for each in operator._schema.arguments if each.kwarg_only)
     # Python's own binding of a factory takes the same arguments, in half the time.
-    is_factory = _OPTIONS.keys() <= {*keywords} and hasattr(torch._C._VariableFunctions, packet)
-    return getattr(torch._C._VariableFunctions, packet) if is_factory else operator, keywords
+    is_factory = _OPTIONS.keys() <= {*keywords} and hasattr(torch_functions, packet)
+    return getattr(torch_functions, packet) if is_factory else operator, keywords
 
 
 def _overloads(name: str, schemas: list[Any], as_methods: bool) -> Iterator[str]:

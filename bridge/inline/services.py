@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from bridge.internals import current_device
 from bridge.modes import state as state
 from bridge.tensors import span
 from cupy_kernels.runtime.device import CPU, get_device
@@ -141,10 +142,13 @@ def leave_emulator(arguments: tuple[Any, ...]) -> bool:
 
 
 def exchange_device(index: int) -> int:
-    """Make GPU `index` the current one unless it is negative, and return the one that was."""
+    """Make GPU `index` the current one unless it is -1, and return the one that was."""
     if state.emulating and not torch.cuda.is_initialized():
         return 0
-    return torch.cuda.current_device() if index < 0 else torch.cuda._exchange_device(index)
+    before: int = current_device()
+    if index not in (-1, before):
+        torch.cuda.set_device(index)
+    return before
 
 
 def synchronize() -> None:

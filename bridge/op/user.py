@@ -16,6 +16,7 @@ from cupy_kernels.runtime.kernel import Kernel
 
 from .autograd import gradients, keep
 from .base import Op
+from .bodies import Bodies
 from .recipe import Recipe
 
 _PLAIN_TYPES: dict[str, Collection[type]] = {
@@ -28,16 +29,17 @@ _PLAIN_TYPES: dict[str, Collection[type]] = {
 
 def op(
     name: str,
-    forward: Kernel,
-    backward: Kernel | None = None,
+    forward: Kernel | Callable[..., Any],
+    backward: Kernel | Callable[..., Any] | None = None,
     *,
     shape: Callable[..., Any] | None = None,
     sizes: Mapping[str, Callable[..., Any]] | None = None,
     launch: Callable[..., Any] | None = None,
     backward_launch: Callable[..., Any] | None = None,
     zero_gradients: bool = True,
-) -> CustomOpDef:
-    """Make a torch op of a forward kernel and, optionally, a backward kernel.
+    arrays: str = "torch",
+) -> Any:
+    """Make a torch op of a forward kernel and, optionally, a backward kernel; or of two functions.
 
     The kernels' parameters are filled by name. In `forward`, const pointers are the op's inputs,
     other pointers are its outputs, and numbers are arguments of the op, unless `sizes` gives
@@ -46,6 +48,11 @@ def op(
 
     A template such as `swish<float>` is instantiated for each dtype that the op meets. Each rule
     below is a function that names the op's arguments that it needs, as in `lambda x: x.shape`.
+
+    A Python `forward` takes tensors, numbers and `None`, and returns one tensor or several. A
+    Python `backward` names the arguments of `forward` that it needs. Its parameters that start
+    with `grad` get the outputs' gradients, in order, and its others get the outputs. It returns
+    a gradient for each tensor argument. Of the options, functions take `shape` and `arrays`.
 
     Args:
         name: Shown in profiles and graphs. Using it again leaves earlier ops as they were.
@@ -60,15 +67,22 @@ def op(
         backward_launch: The same for `backward`, if it differs.
         zero_gradients: Clear each `grad_x` first, so that `backward` may add to it or skip
             elements. Turn it off to save that pass if `backward` writes them all.
+        arrays: With `"cupy"`, the functions get and return CuPy arrays, on torch's stream.
     """
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise ValueError(f"an op's name must be an identifier, such as 'swish', not {name!r}")
-    for kernel in (forward, *([] if backward is None else [backward])):
-        if not isinstance(kernel, Kernel):
-            raise TypeError(f"expected a kernel from bridge.kernel or %%cuda, got {kernel!r}")
     # torch.compile's caches, on disk too, know an op only by its name. They would serve the
     # shapes and the backward graph of an earlier definition, so no two definitions share one.
     unique = f"{name}_{uuid.uuid4().hex[:8]}"
+    if callable(forward) and not isinstance(forward, Kernel):
+        if sizes or launch or backward_launch or not zero_gradients:
+            raise TypeError("sizes, launch and zero_gradients are for kernels, not for functions")
+        return Bodies(name, unique, forward, backward, shape, arrays)
+    if not isinstance(forward, Kernel) or not isinstance(backward, Kernel | None):
+        given = backward if isinstance(forward, Kernel) else forward
+        raise TypeError(f"expected a kernel from bridge.kernel or %%cuda, got {given!r}")
+    if arrays != "torch":
+        raise TypeError("arrays is for functions, not for kernels")
     launches = (launch, backward_launch)
     recipe = Recipe(name, unique, forward, backward, shape, sizes or {}, launches, zero_gradients)
     return UserOp(recipe, recipe.schema)

@@ -97,8 +97,9 @@ std::vector<at::Tensor> operators(at::Tensor x, at::Tensor w, at::IntArrayRef pa
   z.index_put_({1, Slice(1, None)}, 7);
   at::add_out(z, z, torch::tensor({1.0, 2.0}, x.options()).view({2, 1, 1, 1}), /*alpha=*/2);
   std::vector<int64_t> shape(y.sizes().begin(), y.sizes().end());
-  return {values, indices, z, torch::cat({y, y}, -1).sum({0, 2}), y.var(1), y.to(torch::kInt64),
-          torch::arange(shape.back(), x.device()) * y.min().item<float>(), at::Tensor()};
+  return {values, indices, z, torch::cat({y, y.slice(3, 0)}, -1).sum({0, 2}), y.var(1),
+          y.to(torch::kInt64), torch::arange(shape.back(), x.device()) * y.min().item<float>(),
+          at::Tensor()};
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
