@@ -1,9 +1,10 @@
-"""`bridge.load_inline`, from an edit to a result and for each call.
+"""`bridge.load_inline`, from an edit to a result and for each call; and `bridge.elementwise`.
 
 Every edit has a number that no cache has seen, and a figure is the median of three. The workbench
 section times torch's own `load_inline`.
 """
 
+import functools
 import os
 import random
 import runpy
@@ -38,6 +39,10 @@ torch::Tensor add(torch::Tensor a, torch::Tensor b) {
   return out;
 }
 """
+SNAKE = (
+    "template <class T> __device__ T snake(T x, T a) { T s = sin(a * x); return x + s * s / a; }"
+)
+LERP = "template <class T> __device__ T mix(T x, T y) { return x + T(0.25) * (y - x); }"
 
 # Seeded by the system, since the disk caches outlive a run.
 _fresh = random.SystemRandom()
@@ -91,7 +96,29 @@ def planar_file() -> Callable[[], Row]:
     return lambda: {"accurate": True}
 
 
-CASES: dict[str, Case] = {"one launch": one_launch}
+def elementwise(name: str, dtype: torch.dtype) -> Callable[[], Row]:
+    """The share of a copy's bandwidth: with a parameter for each channel, or two large inputs."""
+    x = torch.randn(64, 512, 4096, device="cuda", dtype=dtype)
+    if name == "snake":
+        op, other = bridge.elementwise(SNAKE, name), torch.rand_like(x[0, :, :1]) + 0.5
+        bridge.check(op, lambda x, a: x + (a * x).sin() ** 2 / a, x[:2], other, grad=True)
+    else:
+        op, other = bridge.elementwise(LERP, name), torch.randn_like(x)
+        bridge.check(op, lambda x, y: x + 0.25 * (y - x), x[:2], other[:2], grad=True)
+    op(x, other)
+
+    def measure() -> Row:
+        timing = bridge.bench({name: op}, x, other, bytes_moved=2 * x.nbytes + other.nbytes)[name]
+        return {"time_us": timing.median, "bandwidth": timing.bandwidth}
+
+    return measure
+
+
+CASES: dict[str, Case] = {"one launch": one_launch} | {
+    f"{name}, {dtype}": functools.partial(elementwise, name, getattr(torch, dtype))
+    for name in ("snake", "mix")
+    for dtype in ("float32", "bfloat16")
+}
 if "BENCH_MODEL" in os.environ:
     CASES["--model"] = planar_file
 
@@ -109,4 +136,8 @@ def summarize(rows: dict[str, Row]) -> list[Figure]:
                 "A warm call over torch.add", row["call_us"] / row["torch_add_us"], 2, "x", True
             ),
         ]
-    return figures
+    return figures + [
+        Figure(f"elementwise, share of copy bandwidth: {name}", 100 * row["bandwidth"], 90, "%")
+        for name, row in rows.items()
+        if "bandwidth" in row
+    ]

@@ -5,6 +5,7 @@ from .inline.loading import load_inline, patch_load_inline
 from .launch import kernel, strided
 from .modes import emulate, trace
 from .op.user import op
+from .ops.elementwise import elementwise
 from .workbench.benching import bench
 from .workbench.checking import check, check_median, check_tensors
 from .workbench.debugging import debug
@@ -19,6 +20,7 @@ __all__ = [
     "check_median",
     "check_tensors",
     "debug",
+    "elementwise",
     "emulate",
     "kernel",
     "load_inline",

@@ -21,6 +21,9 @@ from cupy_kernels.reductions.ir.nodes import (
 )
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
 
+# Of the ops that users have defined.
+FORMULAS: dict[str, Callable[..., Tensor]] = {}
+
 
 def evaluate(chain: Chain, tensors: Sequence[Tensor], update: bool = True) -> tuple[Tensor, ...]:
     """The chain's outputs. With `update`, its running statistics and counters change too."""
@@ -96,6 +99,8 @@ def formula_of(name: str) -> Callable[..., Tensor]:
 
 
 def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
+    if node.function in FORMULAS:
+        return FORMULAS[node.function](*args)
     operands: list[Any] = list(args)
     numbers = [arg.number for arg in node.args[1:] if arg.op in ("constant", "scalar")]
     # torch's power by a number has its own gradient at 0.

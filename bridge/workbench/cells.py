@@ -1,4 +1,4 @@
-"""Turns the text of a `%%cuda` cell into kernels."""
+"""Turns the text of a `%%cuda` cell into kernels, or into elementwise ops."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.launch import TorchKernel
+from bridge.ops.elementwise import Elementwise
 from bridge.templates import Template, default_arguments, template_parameters
 from bridge.workbench.compiling import default_device, in_parallel, prepare
+from cupy_kernels.reductions.ir.defined import templated_functions
 from cupy_kernels.runtime import inspection
 from cupy_kernels.runtime.cache import digest
 from cupy_kernels.runtime.nvrtc import CompileError, full_options, lowered_names
@@ -48,6 +50,16 @@ def compile_cell(
         raise CompileError(log) from None
     present = {name: kernel for name, kernel in kernels.items() if logs.get(kernel, "") is not None}
     return present, name_cell(_warnings(filter(None, logs.values())), source.name)
+
+
+def compile_functions(body: str, defines: Mapping[str, Define]) -> dict[str, Elementwise]:
+    """Return an op for each templated device function of the cell, or raise `CompileError`."""
+    source = Source(f"<cell-{digest(body)[:8]}>", as_in_cell(body))
+    try:
+        ops = [Elementwise(source, name, defines) for name in templated_functions(body)]
+    except CompileError as error:
+        raise CompileError(name_cell(str(error), source.name)) from None
+    return {op.name.rpartition("::")[2]: op for op in ops}
 
 
 def as_in_cell(body: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NoReturn
 
@@ -15,10 +15,11 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 
 from bridge.modes import emulate, trace
 from bridge.workbench import tweaking
-from bridge.workbench.cells import as_in_cell, compile_cell, name_cell
+from bridge.workbench.cells import as_in_cell, compile_cell, compile_functions, name_cell
 from bridge.workbench.debugging import debug
 from bridge.workbench.printing import prints, relay_printf
 from bridge.workbench.watching import Watcher
+from cupy_kernels.runtime.flags import joined
 from cupy_kernels.runtime.kernel import Kernel, live_kernels
 from cupy_kernels.runtime.nvrtc import CompileError
 from cupy_kernels.runtime.source import Source, overridden
@@ -33,6 +34,7 @@ _CUDA_ARGUMENTS = _Parser(add_help=False, allow_abbrev=False)
 _CUDA_ARGUMENTS.add_argument("-D", dest="defines", action="append", default=[])
 _CUDA_ARGUMENTS.add_argument("--template")
 _CUDA_ARGUMENTS.add_argument("--replace")
+_CUDA_ARGUMENTS.add_argument("--elementwise", action="store_true")
 _CUDA_ARGUMENTS.add_argument("--quiet", action="store_true")
 
 
@@ -52,20 +54,24 @@ class CudaMagics(Magics):
         """Compile CUDA C, and bind each kernel in it under its own name.
 
         Usage: %%cuda [-D NAME=VALUE]... [--template ARGS] [--quiet] [NVRTC options]...
+               %%cuda --elementwise [-D NAME=VALUE]... [--quiet]
                %%cuda --replace SOURCE
 
         -D NAME=VALUE     Define a macro. Python's values can be used, as in -D BLOCK={block}.
         --template ARGS   The arguments to compile templates with, as in "float, 4". Without it,
                           each type is float. A call takes the first type from its tensors.
+        --elementwise     Bind each `template <class T> __device__ T name(T x, ...)` as a
+                          differentiable op, as bridge.elementwise does.
         --quiet           Do not describe the kernels.
         --replace SOURCE  Use the cell in place of a file or generated source; see %cuda_edit.
 
-        Other options go to NVRTC, such as --use_fast_math or -Ifolder.
+        Other options go to NVRTC, such as --use_fast_math or -Ifolder; nvcc's are accepted.
         """
         try:
             arguments, options = _CUDA_ARGUMENTS.parse_known_args(shlex.split(line))
         except ValueError as error:
             raise UsageError(f"cannot read the options: {error}") from None
+        options = list(joined(options))
         if stray := [option for option in options if not option.startswith("-")]:
             raise UsageError(f"{stray[0]!r} is not an option; write values as --option=value")
         if arguments.replace:
@@ -76,12 +82,23 @@ class CudaMagics(Magics):
 
         pairs = (define.partition("=") for define in arguments.defines)
         defines = {name: value if equals else "1" for name, equals, value in pairs}
+        if arguments.elementwise and (options or arguments.template):
+            raise UsageError("--elementwise takes -D and --quiet only")
+        kernels: Mapping[str, object]
         try:
-            kernels, warnings = compile_cell(cell, defines, options, arguments.template)
+            if arguments.elementwise:
+                kernels, warnings = compile_functions(cell, defines), ""
+            else:
+                kernels, warnings = compile_cell(cell, defines, options, arguments.template)
         except ValueError as error:
             raise UsageError(str(error)) from None
+        if not kernels and arguments.elementwise:
+            raise UsageError("the cell has no `template <class T> __device__ T name(T x, ...)`")
         if not kernels:
-            raise UsageError("the cell compiles, but it defines no __global__ function")
+            raise UsageError(
+                "the cell compiles, but it defines no __global__ function. "
+                "To make ops of device functions, write %%cuda --elementwise"
+            )
         self.shell.push(kernels)
         if warnings:
             print(warnings, file=sys.stderr)

@@ -60,7 +60,7 @@ def adapt(text: str, code: str, entry: str, options: tuple[str, ...]) -> str:
     headers = INCLUDE.findall(code)
     has_host_part = any(map(_is_for_the_host, headers)) or "cub/cub.cuh" in headers
     if has_host_part or _HOST_CODE.search(re.sub(r'"[^"\n]*"', "", code)):
-        text, code = _device_part(Unit(text), entry)
+        text, code = device_part(Unit(text), entry)
     elif not _lacks_standard_names(f"{code}\n{entry}", headers, options):
         return text
     uses_torch = _TORCH_NAME.search(f"{code} {entry}")
@@ -95,7 +95,7 @@ def _std_names(code: str) -> set[str]:
     return set(re.findall(r"(?<!cuda::)\bstd::(\w+)", code))
 
 
-def _device_part(unit: Unit, entry: str) -> tuple[str, str]:
+def device_part(unit: Unit, entry: str) -> tuple[str, str]:
     """Return the text that the kernel ``entry`` needs, and its code with that of its macros."""
     name = entry.partition("<")[0].rpartition("::")[2].strip()
     kernels = [each for each in unit.declarations if each.kind is Kind.KERNEL]

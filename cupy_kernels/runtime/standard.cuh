@@ -1,6 +1,9 @@
 #line 2 "standard.cuh"
 // Stands in for the C and C++ headers, in front of a file that was written for nvcc.
 // Its own names start with an underscore, out of the way of the file's macros.
+#ifndef CK_STANDARD
+#define CK_STANDARD
+
 #ifdef CK_EMULATOR
 #include <c_limits.h>
 #else
@@ -132,3 +135,5 @@ _CK_LIMITS(float, 24, FLT_MIN, FLT_MAX, FLT_EPSILON)
 _CK_LIMITS(double, 53, DBL_MIN, DBL_MAX, DBL_EPSILON)
 
 }  // namespace std
+
+#endif

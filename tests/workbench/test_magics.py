@@ -220,3 +220,21 @@ def test_edited_files_take_effect(session, tmp_path):
     assert "Traceback" not in text
     source.write_text('#include "value.cuh"\n' + FILL)
     assert session.filled() == 30
+
+
+def test_a_cell_of_device_functions_gives_ops(session):
+    function = "template <class T> __device__ T cube(T x) { return K * BODY; }"
+    cell = f"%%cuda --elementwise -D K=3\n{function}"
+    assert "<elementwise cube(x)>" in session.run(cell.replace("BODY", "x * x * x")).text
+    x = torch.full_like(session.names["out"], 2, requires_grad=True)
+    assert torch.autograd.grad(session.names["cube"](x)[0], x)[0][0].item() == 36
+    assert 'cell, line 2: error: identifier "BODY"' in session.fails(cell)
+    assert "write %%cuda --elementwise" in session.fails(
+        cell.replace(" --elementwise", " -DBODY=x")
+    )
+
+
+def test_a_pasted_program(session):
+    host = "#include <stdio.h>\nint main() { fill<<<1, 4>>>(0); }"
+    session.run(f"%%cuda -O3 -arch=sm_70\n{FILL.replace('VALUE', 'M_PI > 3')}{host}")
+    assert session.filled() == 1

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...runtime.dtypes import C_TYPE
 from ..ir.nodes import REDUCERS, Node
-from ..ir.pointwise import struct_of
+from ..ir.pointwise import DEFINED, struct_of
 from ..schedule.axes import flattened, volume
 from ..schedule.geometry import Geometry
 from ..schedule.grouping import Operand
@@ -40,7 +40,7 @@ constexpr bool REUSES_SHARED = {reuses_shared};
 #include "reductions/{reduce}.cuh"
 #include "reductions/transpose.cuh"
 #include "reductions/window.cuh"
-using namespace ck;
+{defined}using namespace ck;
 
 // Each read and write lists the axes along which its tensor varies. The inner axes make up the
 // tile's x and the outer ones its y, fastest first; ALL_X is all the inner ones, at one stride.
@@ -137,6 +137,7 @@ class _Writer:
         text = _KERNEL.format(
             name=name,
             summary=ops,
+            defined=self._definitions(),
             axes=", ".join(f"{axis} = {1 << bit}" for bit, axis in enumerate(axes)),
             real="float" if self.geometry.real_size == 4 else "double",
             index="int" if self.geometry.index_size == 4 else "long long",
@@ -151,6 +152,14 @@ class _Writer:
             body="\n".join(_indented(self._body())),
         )
         return Generated(name, ops, text, list(self.pointers), self._numbers(backwards))
+
+    def _definitions(self) -> str:
+        """The source of the users' functions that the kernel calls."""
+        nodes = [value.node for value in self.trace.values]
+        functions = [node.function for node in nodes if node.op == "pointwise"]
+        functions += [node.derivative.function for node in nodes if node.op == "grad"]
+        sources = dict.fromkeys(DEFINED[name].source for name in functions if name in DEFINED)
+        return "".join(['#include "defined.cuh"\n', *sources]) if sources else ""
 
     def _body(self) -> list[str]:
         before, within, after = self.lines

@@ -18,7 +18,7 @@ from .nodes import (
     broadcast_shapes,
     is_dense,
 )
-from .pointwise import POINTWISE
+from .pointwise import DEFINED, POINTWISE
 
 Operand = Node | float
 Dims = int | Iterable[int]
@@ -92,12 +92,10 @@ class Builder:
 
     def pointwise(self, name: str, *operands: Operand) -> Node:
         """An op of `POINTWISE` on nodes and numbers."""
-        if name not in POINTWISE:
+        if (row := POINTWISE.get(name) or DEFINED.get(name)) is None:
             raise ValueError(f"unknown pointwise op {name!r}; there are {', '.join(POINTWISE)}")
-        if len(operands) != POINTWISE[name].arity:
-            raise TypeError(
-                f"{name} takes {POINTWISE[name].arity} operands, but got {len(operands)}"
-            )
+        if len(operands) != row.arity:
+            raise TypeError(f"{name} takes {row.arity} operands, but got {len(operands)}")
         args = [x if isinstance(x, Node) else self.constant(x) for x in operands]
         if name == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].number) < 1e30:
             return self.mul(args[0], 1 / args[1].number)  # As torch does on a GPU.

@@ -13,6 +13,7 @@ class Pointwise(NamedTuple):
         torch_names: the functions and methods that take just these operands. Those that take
             other arguments too have a lowering of their own.
         numbers: how many of the last operands torch takes only as Python numbers.
+        source: the CUDA behind the struct, for an op that a user has defined.
     """
 
     struct: str
@@ -20,6 +21,7 @@ class Pointwise(NamedTuple):
     formula: str
     torch_names: str = ""
     numbers: int = 0
+    source: str = ""
 
     @property
     def arity(self) -> int:
@@ -67,6 +69,9 @@ COMPARISONS = {
     ),
 }
 
+# Users' own, from defined.py.
+DEFINED: dict[str, Pointwise] = {}
+
 
 def struct_of(function: str) -> str:
-    return (POINTWISE.get(function) or COMPARISONS[function]).struct
+    return (POINTWISE.get(function) or DEFINED.get(function) or COMPARISONS[function]).struct
