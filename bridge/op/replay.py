@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bridge import internals
 from bridge import tensors as library
-from bridge.modes import Issued, observers
+from bridge.modes import Issued, observers, state
 from cupy_kernels.runtime.arguments import extents
 from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU
@@ -31,10 +31,11 @@ Results = Sequence[Tensor | None]
 
 
 class Likeness:
-    """All that a plan may depend on: the tensors' kinds, their alignment, and how they overlap."""
+    """All that a plan may depend on: the tensors' kinds, alignment and overlaps, and the card."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.same_kinds = internals.tensor_guard(tensors)
+        self.card = state.card
         spans = list(map(_span, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
@@ -49,6 +50,8 @@ class Likeness:
             return None
         starts = [tensor.data_ptr() for tensor in tensors]
         if [start % _ALIGNMENT for start in starts] != self.misalignments:
+            return None
+        if self.card != state.card:
             return None
         for i, j, distance in self.distances:
             if starts[i] - starts[j] != distance:
@@ -131,7 +134,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
     def repeat(self, key: Hashable, inputs: Sequence[Tensor]) -> Results | None:
         """Return the results of a replay, if one fits."""
-        if not _is_watched():
+        if not is_watched():
             for likeness, replay in self.get(key, ()):
                 if replay and (starts := likeness.addresses(inputs)):
                     if not replay.stale:
@@ -148,7 +151,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         """
         if results := self.repeat(key, inputs):
             return results
-        if _is_watched():
+        if is_watched():
             return function(*args)
         known = self.get(key)
         if known is None:
@@ -172,7 +175,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         return results
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Observers must see each launch, and a dispatch mode each allocation."""
     return bool(observers or internals.dispatch_modes())
 
