@@ -33,6 +33,7 @@ without_autocast = _C._DisableAutocast
 parse_to = _C._nn._parse_to
 nn_functions = _C._nn
 torch_functions = _C._VariableFunctions
+exchange_frame_hook = _C._dynamo.eval_frame.set_eval_frame
 is_profiling = _C._autograd._profiler_enabled
 InverseTransform = torch.distributions.transforms._InverseTransform
 

@@ -44,6 +44,7 @@ def _names() -> dict[int, str]:
         for name, value in vars(namespace).items():
             if callable(value) and not name.startswith("__"):
                 names[id(value)] = name
+    names[id(torch.ops.cupy_kernels.elementwise.default)] = "elementwise"
     names[id(set_grad_enabled)] = SET_GRAD_MODE
     names[id(torch.amp.autocast_mode._enter_autocast)] = ENTER_AUTOCAST
     names[id(torch.amp.autocast_mode._exit_autocast)] = EXIT_AUTOCAST

@@ -108,7 +108,10 @@ class _Builder:
 
     def _kernel(self, name: str) -> TorchKernel:
         if name not in self.kernels:
-            self.kernels[name] = TorchKernel(self.source, name, None, self.recipe.cuda_cflags)
+            flags = self.recipe.cuda_cflags
+            if not any("ftz" in flag or "use_fast_math" in flag for flag in flags):
+                flags += ("-ftz=false",)  # As under nvcc.
+            self.kernels[name] = TorchKernel(self.source, name, None, flags)
         return self.kernels[name]
 
     def _library(self, cpp: str) -> Any:
@@ -181,7 +184,4 @@ def _device() -> int | None:
 
 
 def _compile(kernel: TorchKernel, device: int | None = None) -> None:
-    build = kernel.build
-    if device is not None:
-        torch.cuda.set_device(device)  # A new thread starts on GPU 0.
-        build.raw(device)
+    _ = kernel.build if device is None else kernel.raw(device)

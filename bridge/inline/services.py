@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bridge.internals import current_device
+from bridge.internals import exchange_frame_hook as exchange_frame_hook
 from bridge.modes import state as state
 from bridge.tensors import span
 from cupy_kernels.runtime.device import CPU, get_device

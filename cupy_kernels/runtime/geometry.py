@@ -43,6 +43,11 @@ def check_shared(shared_mem: int, limit: int) -> None:
 
 
 def _triple(role: str, dims: Dims, lowest: int, highest: Triple) -> Triple:
+    if type(dims) is tuple and len(dims) == 3:  # As host code gives them, at every launch.
+        x, y, z = dims
+        is_plain = type(x) is type(y) is type(z) is int and min(dims) >= lowest
+        if is_plain and x <= highest[0] and y <= highest[1] and z <= highest[2]:
+            return x, y, z
     sizes = tuple(dims) if isinstance(dims, (tuple, list)) else (dims,)
     if not 1 <= len(sizes) <= 3 or not all(
         type(size) is int or isinstance(size, numbers.Integral) for size in sizes

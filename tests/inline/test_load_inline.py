@@ -239,6 +239,11 @@ def test_cpu_tensors_count_as_cuda_only_in_the_emulator(extension):
         extension.column(x, 0, None, 1)
 
 
+def test_subnormals_stay_as_under_nvcc(device):
+    x = torch.tensor([1e-40], device=device)
+    assert load_twice().twice(x).item() == 2 * x.item() > 0
+
+
 def test_no_tensor_is_kept(extension, device):
     x = torch.randn(4, 6, device=device)
     before = sys.getrefcount(x)
@@ -332,9 +337,15 @@ def test_processes_build_at_once(tmp_path):
 
 def test_under_torch_compile(device):
     x, twice = torch.randn(8, device=device), load_twice().twice
-    compiled = torch.compile(lambda x: twice(x + 1) + 1, backend="eager")
+    graphs = []
+    compiled = torch.compile(
+        lambda x: twice(x + 1) + 1, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
     with warnings.catch_warnings(action="ignore"):  # Dynamo cannot see into C++, as with torch's.
         assert all(torch.equal(compiled(x), 2 * (x + 1) + 1) for _ in range(2))
+    assert len(graphs) == frames["total"] - before == 2  # One on each side, and none of ours.
 
 
 @pytest.mark.gpu

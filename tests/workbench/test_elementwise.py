@@ -8,6 +8,7 @@ import torch
 from support import assert_compiles
 
 import bridge
+import models
 from cupy_kernels import CompileError
 
 SNAKE = """
@@ -125,6 +126,32 @@ def test_compiled_copied_and_outside_the_emulator(snake):
     compiled = torch.compile(lambda x, a: op(x, a) * op(x, 2), backend="aot_eager", fullgraph=True)
     bridge.check(compiled, lambda x, a: reference(x, a) * reference(x, 2), x, a, grad=True)
     bridge.check(op, reference, x, a, grad=True)
+
+
+def test_it_joins_the_chains_of_fuse(snake, device):
+    other = bridge.elementwise(
+        "template <class T> __device__ T half(T x, float k) { return x / k; }", "half"
+    )
+
+    class Block(torch.nn.Module):
+        def __init__(self, snake, half):
+            super().__init__()
+            self.snake, self.half_of = snake, half
+            self.a = torch.nn.Parameter(torch.linspace(0.5, 1.5, 4, device=device).view(4, 1, 1))
+
+        def forward(self, x):
+            return self.half_of(self.snake(x.tanh(), self.a), 2).sum(-1)
+
+    fused, x = models.fuse(Block(snake, other), strict=True), inputs(device)[0]
+    with bridge.trace() as launches, torch.no_grad():
+        fused(x)
+    assert len(launches) == 1
+    bridge.check(fused, Block(reference, torch.div), x, grad=True)
+    # With no kernels asked for, the chain's formula calls the op.
+    plain = models.fuse(Block(snake, other).cpu(), strict=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bridge.modes.state.emulating", False)
+        bridge.check(plain, Block(reference, torch.div).cpu(), x.cpu(), grad=True)
 
 
 def test_faulty_functions_are_refused_at_once():

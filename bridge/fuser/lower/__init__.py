@@ -1,5 +1,5 @@
 """The lowerings of torch's operations. Importing them fills `table.LOWERINGS`."""
 
-from . import convs, norms, passing, pointwise, pools, reductions, views
+from . import convs, defined, norms, passing, pointwise, pools, reductions, views
 
-__all__ = ["convs", "norms", "passing", "pointwise", "pools", "reductions", "views"]
+__all__ = ["convs", "defined", "norms", "passing", "pointwise", "pools", "reductions", "views"]

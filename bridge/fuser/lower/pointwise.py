@@ -84,7 +84,7 @@ def _narrowed(x: Lazy, dtype: torch.dtype) -> Lazy:
 
 
 def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:
-    is_unary = POINTWISE[name].arity == 1
+    is_unary = name in POINTWISE and POINTWISE[name].arity == 1
     return _PROTOTYPES.get(name) or (getattr(torch, name, None) if is_unary else None)
 
 

@@ -70,6 +70,14 @@ struct OnTheGpu {
   bool left = false;
 };
 
+// Under torch.compile, Dynamo would compile each Python function that host code calls back.
+struct WithoutDynamo {
+  const Object hook = apply(SERVICE("exchange_frame_hook"), {Object()});
+  ~WithoutDynamo() {
+    if (!hook.is_none()) apply(SERVICE("exchange_frame_hook"), {hook});
+  }
+};
+
 static PyObject* enter(PyObject* self, PyObject* const* arguments, ssize_t count) {
   const Exported& target = *static_cast<Exported*>(PyLong_AsVoidPtr(self));
   const auto mismatch = [](const std::string& what, const std::string& expected, Object given) {
@@ -80,7 +88,8 @@ static PyObject* enter(PyObject* self, PyObject* const* arguments, ssize_t count
       throw mismatch("the number of arguments of " + target.name + "()",
                      text(target.function->arity), from_integer(count));
     }
-    const OnTheGpu scope(arguments, count);
+    const WithoutDynamo plain;
+    const OnTheGpu placed(arguments, count);
     try {
       return target.function->call(arguments);
     } catch (const Refused& refused) {
