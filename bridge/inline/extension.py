@@ -14,6 +14,7 @@ from bridge.launch import TorchKernel
 from bridge.modes import state
 from cupy_kernels.runtime.cache import digest
 from cupy_kernels.runtime.declarations import Kind, Unit
+from cupy_kernels.runtime.installation import load_cupy
 from cupy_kernels.runtime.nvrtc import CompileError
 from cupy_kernels.runtime.source import Source, with_headers
 
@@ -29,17 +30,29 @@ _LIBRARIES = {
     r"\b(?:cufft|cusolver|cusparse|curand|nccl)[A-Z](?!tate)\w+\s*\(": "calls a CUDA library",
     r"\b(?:cutlass|cute)::": "uses CUTLASS",
     r"\bcuda(?:Memcpy(?:To|From)Symbol|GetSymbol)": "copies to or from a kernel's variable",
+    r"\]\s*(?:__host__\s+)?__device__\b": "has a device lambda",
     r"\bTORCH_LIBRARY|\btorch::(?:autograd|jit)::": "registers with libtorch",
     r"\bstd::(?:thread|async)\b|\bomp_\w+\s*\(|pragma\s+omp\b": "starts threads of its own",
 }
-# How GCC says that the file uses a part of torch, pybind11 or CUDA that the stand-in lacks.
+# How the compilers say that a file uses a part of torch, pybind11 or CUDA that we lack.
 _GAP = re.compile(
     r"error: .*(?:(?:member of|in namespace|in) '(?:at|c10|torch|py|pybind11)\b[\w:]*'"
     r"|'(?:class|struct) (?:at|c10|pybind11)::\w+' has no member"
+    r"|no match for 'operator.*\b(?:at|c10)::"
     r"|'(?:at|c10|torch|py)::[\w:]+' has not been declared"
-    r"|'(?:cuda[A-Z]|CU[a-z]|cu[A-Z]|AT_|TORCH_|C10_)\w+' "
-    r"(?:was not declared|does not name|has not)).*"
+    r"|'(?:cuda[A-Z]|CU[a-z]|cu[A-Z]|AT_|TORCH_|C10_|__nv_)\w+' "
+    r"(?:was not declared|does not name|has not)"
+    r'|namespace "(?:at|c10|torch)\b\S*" has no member'
+    r'|cannot open source file "(?:cu|nv|crt/|thrust/)).*'
 )
+_AS_NVCC = """\
+#define __CUDACC__ 1
+#define __CUDACC_VER_MAJOR__ {}
+#define __CUDACC_VER_MINOR__ {}
+#define CUDA_VERSION (1000 * __CUDACC_VER_MAJOR__ + 10 * __CUDACC_VER_MINOR__)
+#define CUDART_VERSION CUDA_VERSION
+using namespace __ck::nvcc;
+"""
 
 
 class NeedsTorch(Exception):
@@ -68,7 +81,12 @@ def build(recipe: Recipe) -> ModuleType:
     cuda = with_headers(source, {}, recipe.cuda_cflags)[0]
     key = recipe, cpp, cuda
     if key not in _loaded:
-        _loaded[key] = _Builder(recipe, source, cpp, cuda).module
+        try:
+            _loaded[key] = _Builder(recipe, source, cpp, cuda).module
+        except CompileError as error:
+            if gap := _GAP.search(str(error)):
+                raise NeedsTorch(f"uses what our headers lack ({gap[0]})") from error
+            raise
     return _loaded[key]
 
 
@@ -81,7 +99,7 @@ class _Builder:
         self.recipe, self.source, self.unit = recipe, source, Unit(cuda)
         self.kernels: dict[str, TorchKernel] = {}
         self.module = ModuleType(recipe.name)
-        self.host = host_part(cuda)
+        self.host, self.defined = host_part(cuda), _definitions(self.unit)
         if cause := _beyond_us(Unit(cpp), self.unit):
             raise NeedsTorch(cause)
         with ThreadPoolExecutor(max(os.cpu_count() or 1, 4)) as pool:
@@ -98,13 +116,7 @@ class _Builder:
         """Name the kernels that surely exist: no templates, and none if there is an `#if`."""
         if any(directive[1].startswith("if") for directive in self.unit.directives):
             return []
-        return [
-            each.scope + name
-            for each in self.unit.declarations
-            if each.kind is Kind.KERNEL and self.unit.code[each.end - 1] == "}"
-            if not self.unit.code.startswith("template", each.start)
-            for name in each.names
-        ]
+        return [name for name, codes in self.defined.items() if not _are_several(codes)]
 
     def _kernel(self, name: str) -> TorchKernel:
         if name not in self.kernels:
@@ -121,24 +133,21 @@ class _Builder:
             lambda: toolchain.compile_unit(without_libraries(cpp), recipe.cflags),
         ]
         if recipe.cuda:
-            flags = [flag for flag in recipe.cuda_cflags if re.match(r"-[DUIO]|-std=c\+\+2", flag)]
-            text = "#define __CUDACC__ 1\nusing namespace __ck::nvcc;\n" + self.host
+            flags = [flag for flag in recipe.cuda_cflags if re.match(r"-[DIO]|-std=c\+\+2", flag)]
+            text = _AS_NVCC.format(*load_cupy().cuda.nvrtc.getVersion()) + self.host
             jobs.append(lambda: toolchain.compile_unit(text, flags))
-        try:
-            with ThreadPoolExecutor(len(jobs)) as pool:
-                _, *objects = pool.map(lambda job: job(), jobs)
-        except CompileError as error:
-            if gap := _GAP.search(str(error)):
-                raise NeedsTorch(f"uses what our headers lack ({gap[0]})") from error
-            raise
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            _, *objects = pool.map(lambda job: job(), jobs)
         return toolchain.link(objects, recipe.ldflags)
 
     def _launcher(self, declaration: str) -> Callable[..., None]:
         """`declaration` is GCC's, as in `void outer::scale<float, 4>(__ck::Config, float*)`."""
-        name = declaration.partition("void ")[2].rpartition("(__ck::Config")[0]
-        name = re.sub(r"(?:\{anonymous\}|<unnamed>)::", "", name)
+        declaration = re.sub(r"(?:\{anonymous\}|<unnamed>)::", "", declaration)
         if "int64_t" in self.unit.code:  # It is long to GCC, and long long to NVRTC.
-            name = re.sub(r"(?<!long )\blong( unsigned)? int\b", r"long long\1", name)
+            declaration = re.sub(r"(?<!long )\blong( unsigned)? int\b", r"long long\1", declaration)
+        name, _, parameters = declaration.partition("void ")[2].rpartition("(__ck::Config")
+        if len(self.defined.get(name.partition("<")[0], ())) > 1:  # A cast picks the overload.
+            name = f"(void (*)({parameters.removeprefix(', ')}){name}"
         return Launcher(self._kernel(name), self._check_source).launch
 
     def _check_source(self) -> None:
@@ -150,30 +159,36 @@ class _Builder:
             )
 
 
+def _definitions(unit: Unit) -> dict[str, list[str]]:
+    """Return the code of each kernel, by its name. Specialisations count as their template."""
+    found: dict[str, list[str]] = {}
+    for each in unit.declarations:
+        code = unit.code[each.start : each.end]
+        if each.kind is Kind.KERNEL and code[-1] == "}" and not re.match(r"template\s*<\s*>", code):
+            found.setdefault(each.scope + min(each.names, default=""), []).append(code)
+    return found
+
+
+def _are_several(codes: list[str]) -> bool:
+    return len(codes) > 1 or any(code.startswith("template") for code in codes)
+
+
 def _beyond_us(cpp: Unit, cuda: Unit) -> str | None:
     code = re.sub(r"(?m)^\s*#\s*include.*", "", cpp.bare + cuda.bare)
     for pattern, cause in _LIBRARIES.items():
         if re.search(pattern, code):
             return cause
     # Each kernel is a module of its own, with its own copy of every variable.
-    kernels = [each for each in cuda.declarations if each.kind is Kind.KERNEL]
-    defined = [
-        cuda.code[each.start : each.end] for each in kernels if cuda.code[each.end - 1] == "}"
-    ]
-    several = len(defined) > 1 or any(text.startswith("template") for text in defined)
+    kernels = [code for codes in _definitions(cuda).values() for code in codes]
+    is_alone = not _are_several(kernels) and "__global__" not in "".join(cuda.macros.values())
     for each in cuda.declarations:
         own = cuda.code[each.start : each.end]
         is_variable = each.kind is Kind.DEVICE and not each.is_function
-        is_written = is_variable and not re.search(r"\b(?:const|__constant__|__shared__)\b", own)
-        if is_written and (several or "__managed__" in own):
+        # A pointer to const can itself be written.
+        is_fixed = re.search(r"\b(?:__constant__|__shared__)\b|\bconst\b[^*=]*=", own)
+        if is_variable and not is_fixed and ("__managed__" in own or not is_alone):
             return "shares a __device__ variable between kernels"
-    names = [
-        (each.scope, each.names)
-        for each in kernels
-        if cuda.code[each.end - 1] == "}" and not cuda.code.startswith("template", each.start)
-    ]
-    has_branches = any(directive[1].startswith("el") for directive in cuda.directives)
-    return "overloads a kernel" if len(set(names)) < len(names) and not has_branches else None
+    return None
 
 
 def _device() -> int | None:

@@ -39,7 +39,7 @@ def host_part(text: str) -> str:
     """Return `text` with stubs for its kernels, calls for its launches, and no device code."""
     unit = Unit(text)
     edits = [edit for kernel in _KERNEL.finditer(unit.bare) for edit in _stub(unit, kernel.end())]
-    unit = Unit(_edited(text, edits))
+    unit = Unit(_edited(text, edits + _prototypes(unit)))
     edits = [edit for launch in _LAUNCH.finditer(unit.bare) for edit in _call(unit, launch)]
     unit = Unit(_edited(unit.text, edits))
 
@@ -95,6 +95,19 @@ def _parameter_name(piece: str) -> str:
         return pointer[1]
     name = re.search(r"\S.*?[\s*&>.](\w+)\s*(?:\[.*\]\s*)?$", _QUALIFIER.sub("", piece), re.DOTALL)
     return name[1] + "..." * ("..." in piece) if name and name[1] not in _TYPE_WORDS else ""
+
+
+def _prototypes(unit: Unit) -> list[Edit]:
+    """Declare for the host each device function that it gives to a kernel's template."""
+    lists = re.findall(r"\w\s*<([^;(){}]*?)>\s*<<\s?<", unit.bare)
+    named = {*re.findall(r"\w+", " ".join(lists))}
+    edits = []
+    for each in unit.declarations:
+        if each.kind is Kind.DEVICE and each.is_function and not each.parent and each.names & named:
+            head = unit.code[each.start : each.end].partition("{")[0].rstrip(";")
+            plain = re.sub(r"\b__(?:device|noinline)__\b", "", head)
+            edits.append((each.start, each.end, " ".join(plain.split()) + ";"))
+    return edits
 
 
 def _call(unit: Unit, launch: re.Match[str]) -> list[Edit]:

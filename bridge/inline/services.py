@@ -142,6 +142,11 @@ def leave_emulator(arguments: tuple[Any, ...]) -> bool:
     return not state.emulating
 
 
+def return_to_emulator() -> None:
+    """Undo `leave_emulator`."""
+    state.emulating = True
+
+
 def exchange_device(index: int) -> int:
     """Make GPU `index` the current one unless it is -1, and return the one that was."""
     if state.emulating and not torch.cuda.is_initialized():
@@ -150,6 +155,11 @@ def exchange_device(index: int) -> int:
     if index not in (-1, before):
         torch.cuda.set_device(index)
     return before
+
+
+def has_gpu() -> bool:
+    """`torch::cuda::is_available`."""
+    return state.emulating or torch.cuda.is_available()
 
 
 def synchronize() -> None:

@@ -36,8 +36,10 @@ template <class V> struct CkDual {
   __device__ __forceinline__ CkDual operator-() const { return {-value, -slope, varies}; }
   __device__ __forceinline__ CkDual operator+() const { return *this; }
 
-#define CK_COMPARISON(op) \
-  friend __device__ __forceinline__ bool operator op(CkDual a, CkDual b) { return a.value op b.value; }
+#define CK_COMPARISON(op)                                                  \
+  friend __device__ __forceinline__ bool operator op(CkDual a, CkDual b) { \
+    return a.value op b.value;                                             \
+  }
   CK_COMPARISON(==) CK_COMPARISON(!=) CK_COMPARISON(<) CK_COMPARISON(<=) CK_COMPARISON(>)
   CK_COMPARISON(>=)
 };

@@ -50,7 +50,7 @@ _HOST_CODE = re.compile(
     r"|\bmain\s*\(|\bstd::(?:vector|string|cout|cerr|ostream|map|chrono|runtime_error|\w+_ptr)\b"
 )
 _TORCH_NAME = re.compile(
-    r"\b(?:at|c10|torch)::|\bC10_|\bCUDA_KERNEL_ASSERT|[;{})]\s*gpuAtomicAdd|TensorAccessor"
+    r"\b(?:at|c10|torch)::|\bC10_|\bCUDA_KERNEL_(?:ASSERT|LOOP)|[;{})]\s*gpuAtomicAdd|TensorAccessor"
 )
 _HOST_NAMESPACE = re.compile(r"namespace\s+(?:std::|(?:thrust|torch|at|c10|py|pybind11|cv)\b)")
 

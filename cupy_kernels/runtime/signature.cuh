@@ -85,6 +85,7 @@ template <class> struct Of;
 template <class... Types> struct Of<void(Types...)> {
   using codes = Codes<(Parameter<Types>::code | Code(sizeof(Types)) << 32)...>;
 };
+template <class... Types> struct Of<void (*)(Types...)> : Of<void(Types...)> {};  // By a cast.
 
 template <class> __global__ void report() {}
 

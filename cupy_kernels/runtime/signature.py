@@ -104,6 +104,8 @@ def _lowered(program: Program, lower: _Lower) -> list[str]:
 def _explained(error: CompileError, program: Program) -> CompileError:
     """Keep the compiler's complaints about the user's code, and drop those about the probe."""
     own, probe, rest = str(error).partition("__nv_name_map(")
+    if 'cannot open source file "crt/' in own:
+        own += '\nTo get it, run: pip install "cuda-toolkit[crt]==13.*", or for CUDA 12, [nvcc]'
     if not probe or re.search(r"\berror\b", own):
         return CompileError(own.strip())
     found = ", ".join(kernel_names(program.text)) or "none"

@@ -17,6 +17,12 @@ typedef unsigned short ushort;
 typedef unsigned long ulong;
 typedef long ssize_t;
 
+#ifndef CUDA_VERSION
+#define CUDA_VERSION (1000 * __CUDACC_VER_MAJOR__ + 10 * __CUDACC_VER_MINOR__)
+#endif
+#ifndef CUDART_VERSION
+#define CUDART_VERSION CUDA_VERSION
+#endif
 #ifndef INFINITY
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fc00000)
@@ -90,7 +96,8 @@ template <bool _If, class _T = void> using enable_if_t = typename enable_if<_If,
 
 template <bool, class _T, class> struct conditional { using type = _T; };
 template <class _T, class _U> struct conditional<false, _T, _U> { using type = _U; };
-template <bool _If, class _T, class _U> using conditional_t = typename conditional<_If, _T, _U>::type;
+template <bool _If, class _T, class _U>
+using conditional_t = typename conditional<_If, _T, _U>::type;
 
 template <class _T> constexpr _T min(_T _a, _T _b) { return _b < _a ? _b : _a; }
 template <class _T> constexpr _T max(_T _a, _T _b) { return _a < _b ? _b : _a; }
@@ -98,8 +105,12 @@ template <class _T, class _U>
 using _Longs = enable_if_t<is_same_v<_T, long> ? is_same_v<_U, long long>
                                                : is_same_v<_T, long long> && is_same_v<_U, long>,
                            long long>;
-template <class _T, class _U> constexpr _Longs<_T, _U> min(_T _a, _U _b) { return _b < _a ? _b : _a; }
-template <class _T, class _U> constexpr _Longs<_T, _U> max(_T _a, _U _b) { return _a < _b ? _b : _a; }
+template <class _T, class _U> constexpr _Longs<_T, _U> min(_T _a, _U _b) {
+  return _b < _a ? _b : _a;
+}
+template <class _T, class _U> constexpr _Longs<_T, _U> max(_T _a, _U _b) {
+  return _a < _b ? _b : _a;
+}
 template <class _T> constexpr _T clamp(_T _x, _T _low, _T _high) {
   return _x < _low ? _low : _high < _x ? _high : _x;
 }

@@ -17,6 +17,12 @@ namespace c10 {
   _CK_MIXED_OPERATOR(_T, _op, int, _T)                                                       \
   _CK_MIXED_OPERATOR(_T, _op, long, _T)                                                      \
   _CK_MIXED_OPERATOR(_T, _op, long long, _T)
+// These would be ambiguous, since a half converts both to float and to CUDA's type.
+#define _CK_COMPARISON(_T, _op)                                                              \
+  _CK_BOTH bool operator _op(_T _a, _T _b) { return float(_a) _op float(_b); }               \
+  _CK_MIXED_OPERATOR(_T, _op, float, bool)                                                   \
+  _CK_MIXED_OPERATOR(_T, _op, double, bool)                                                  \
+  _CK_MIXED_OPERATOR(_T, _op, int, bool)
 #define _CK_NARROW(_T, _Cuda, _name)                                                         \
   struct alignas(2) _T {                                                                     \
     unsigned short x;                                                                        \
@@ -27,7 +33,9 @@ namespace c10 {
     _CK_BOTH operator _Cuda() const { return __ushort_as_##_name(x); }                       \
     _CK_BOTH _T operator-() const { return -float(*this); }                                  \
   };                                                                                         \
-  _CK_OPERATOR(_T, +) _CK_OPERATOR(_T, -) _CK_OPERATOR(_T, *) _CK_OPERATOR(_T, /)
+  _CK_OPERATOR(_T, +) _CK_OPERATOR(_T, -) _CK_OPERATOR(_T, *) _CK_OPERATOR(_T, /)            \
+  _CK_COMPARISON(_T, <) _CK_COMPARISON(_T, <=) _CK_COMPARISON(_T, ==)                        \
+  _CK_COMPARISON(_T, >) _CK_COMPARISON(_T, >=) _CK_COMPARISON(_T, !=)
 _CK_NARROW(Half, __half, half)
 _CK_NARROW(BFloat16, __nv_bfloat16, bfloat16)
 
@@ -110,6 +118,11 @@ using namespace at;
 #define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
 #define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
 #define CUDA_KERNEL_ASSERT(condition) assert(condition)
+#ifndef CUDA_KERNEL_LOOP
+#define CUDA_KERNEL_LOOP(i, n)                                                            \
+  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < (n);               \
+       i += int64_t(blockDim.x) * gridDim.x)
+#endif
 
 #ifdef __CUDACC_RTC__
 template <class _T, class _U> __device__ inline _T gpuAtomicAdd(_T* _sum, _U _value) {

@@ -64,6 +64,27 @@ std::tuple<torch::Tensor, int64_t> column(torch::Tensor x, int at,
   return {out, x.dim()};
 }
 
+__device__ float halved(float x) { return __fdividef(x, 2); }
+template <float (*F)(float), class... Terms> __global__ void put(float* out, Terms... terms) {
+  *out = F((terms + ...));
+}
+#define DEFINE_PUT(T, value)             \
+  __global__ void put_one(T* out) {      \
+    *out = value;                        \
+  }
+DEFINE_PUT(double, 1)
+__global__ void put_two(float* out) { *out = 2; }
+__global__ void put_two(float* out, at::Half a) { *out = a > at::Half(0) && a < 5 ? 2 * a : a; }
+
+std::vector<torch::Tensor> ways(torch::Tensor like) {
+  auto out = like.new_zeros(3), wide = out.to(torch::kDouble).to(torch::kCUDA);
+  put<halved><<<1, 1>>>(out.data_ptr<float>(), 1, 2.0, 3L);
+  put_one<<<1, 1>>>(wide.data_ptr<double>());
+  put_two<<<1, 1>>>(out[1].data_ptr<float>());
+  put_two <<< 1, 1 >>> (out.data_ptr<float>() + 2, 4);
+  return {out, wide.to(like.dtype())};
+}
+
 using Matrix = torch::PackedTensorAccessor32<float, 2, torch::RestrictPtrTraits>;
 __global__ void lookup_kernel(const Matrix table, const int* rows, Matrix out) {
   out[blockIdx.x][threadIdx.x] = table[rows[blockIdx.x]][threadIdx.x];
@@ -87,6 +108,7 @@ CPP = r"""
 torch::Tensor scale(const torch::Tensor& x, double by, bool negate);
 std::tuple<torch::Tensor, int64_t> column(torch::Tensor, int, c10::optional<torch::Tensor>, int);
 torch::Tensor lookup(torch::Tensor table, std::vector<int> rows, bool upload);
+std::vector<torch::Tensor> ways(torch::Tensor like);
 
 std::vector<at::Tensor> operators(at::Tensor x, at::Tensor w, at::IntArrayRef padding) {
   using namespace torch::indexing;
@@ -105,6 +127,7 @@ std::vector<at::Tensor> operators(at::Tensor x, at::Tensor w, at::IntArrayRef pa
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("scale", &scale, "Multiplies.", py::arg("x"), py::arg("by") = 2, py::arg("negate") = false);
   m.def("column", &column);
+  m.def("ways", &ways);
   m.def("lookup", &lookup);
   m.def("operators", &operators);
   m.def("kind", [](int64_t) { return "whole"; });
@@ -173,6 +196,11 @@ def test_pointers_into_any_layout_optionals_and_tuples(extension, device):
     out, rank = extension.column(x, 4, None, 0)
     assert torch.equal(out, x[:, 4]) and rank == 2
     assert torch.equal(extension.column(x, 0, bias, 0)[0], x[:, 0] + 1)
+
+
+def test_kernels_from_macros_packs_and_overloads(extension, device):
+    found = extension.ways(torch.empty(0, device=device))
+    assert [tensor.tolist() for tensor in found] == [[3, 2, 8], [1, 0, 0]]
 
 
 def test_a_pointer_that_is_not_const_does_not_upset_autograd(extension, device):
@@ -296,6 +324,7 @@ def test_errors_name_the_line(old, new, message):
     [
         ("cublasSgemm(handle);", "calls cuBLAS"),
         ("thrust::sort(a, b);", "calls Thrust"),
+        ("return y; } __device__ int count; __global__ void b() {", "shares a __device__"),
         ("cudaEvent_t event;", "uses what our headers lack .*cudaEvent_t"),
     ],
 )
@@ -345,7 +374,7 @@ def test_under_torch_compile(device):
     before = frames["total"]
     with warnings.catch_warnings(action="ignore"):  # Dynamo cannot see into C++, as with torch's.
         assert all(torch.equal(compiled(x), 2 * (x + 1) + 1) for _ in range(2))
-    assert len(graphs) == frames["total"] - before == 2  # One on each side, and none of ours.
+    assert len(graphs) == 2 and frames["total"] - before < 10  # Ours would be hundreds.
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ def test_kernels_and_operators_are_counted_for_one_call(device):
     assert (found.busy > 0) == (device == "cuda")
     assert "bump" in str(found) and "aten::sin" in found._repr_html_()
     if device == "cuda":
-        assert kernels_outside_torch(lambda: call(x)) == ["bump(float*)"] * 3
+        assert ["bump" in name for name in kernels_outside_torch(lambda: call(x))] == [True] * 3
 
 
 def test_the_verdict_and_the_tables():

@@ -33,7 +33,8 @@ template <class Body, class Result, class... Parameters> struct Bound : Function
     return run(arguments, std::index_sequence_for<Parameters...>());
   }
   template <size_t... I> Object run(_object* const* arguments, std::index_sequence<I...>) {
-#define __CK_RESULT body(static_cast<Parameters&&>(Held<std::decay_t<Parameters>>(arguments, I).get())...)
+#define __CK_RESULT \
+  body(static_cast<Parameters&&>(Held<std::decay_t<Parameters>>(arguments, I).get())...)
     if constexpr (std::is_void_v<Result>) return __CK_RESULT, Object();
     else return to_python(__CK_RESULT);
   }
@@ -93,7 +94,8 @@ public:
   Attribute attr(const char* name) { return {module, name}; }
   Attribute doc() { return attr("__doc__"); }
 
-  template <class Body, class... Extra> module_& def(const char* name, Body body, const Extra&... extra) {
+  template <class Body, class... Extra>
+  module_& def(const char* name, Body body, const Extra&... extra) {
     define(name, __ck::bound(body), {describe(extra)...});
     return *this;
   }

@@ -40,14 +40,15 @@ template <class... Parts> std::string str(const Parts&... parts) { return __ck::
 #define TORCH_WARN(...) ::__ck::service("warn", {::__ck::to_python(::__ck::text(__VA_ARGS__))});
 #define TORCH_WARN_ONCE TORCH_WARN
 
-#define AT_DISPATCH_SWITCH(TYPE, NAME, ...)                                                     \
-  [&] {                                                                                         \
-    const ::at::ScalarType __type = TYPE;                                                       \
-    switch (__type) {                                                                           \
-      __VA_ARGS__                                                                               \
-      default:                                                                                  \
-        ::__ck::fail("NotImplementedError", "", '"', NAME, "\" not implemented for '", __type, "'"); \
-    }                                                                                           \
+#define AT_DISPATCH_SWITCH(TYPE, NAME, ...)                                                    \
+  [&] {                                                                                        \
+    const ::at::ScalarType __type = TYPE;                                                      \
+    switch (__type) {                                                                          \
+      __VA_ARGS__                                                                              \
+      default:                                                                                 \
+        ::__ck::fail("NotImplementedError", "", '"', NAME, "\" not implemented for '", __type, \
+                     "'");                                                                     \
+    }                                                                                          \
   }()
 #define __CK_CASE(TYPE, alias, ...)  \
   case TYPE: {                       \

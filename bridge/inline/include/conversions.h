@@ -56,7 +56,9 @@ template <class... T> Object tuple_of(const T&... items) {
   (set_item(tuple, index++, to_python(items)), ...);
   return tuple;
 }
-template <class T> Object to_python(const std::optional<T>& v) { return v ? to_python(*v) : Object(); }
+template <class T> Object to_python(const std::optional<T>& v) {
+  return v ? to_python(*v) : Object();
+}
 template <class T> Object to_python(const std::vector<T>& v) { return list_of(v); }
 template <class T> Object to_python(at::ArrayRef<T> v) { return list_of(v); }
 template <class T, size_t N> Object to_python(const std::array<T, N>& v) { return list_of(v); }
@@ -112,7 +114,8 @@ template <class... T> std::tuple<T...> from_python(const Object& object, As<std:
 template <class A, class B> std::pair<A, B> from_python(const Object& object, As<std::pair<A, B>>) {
   return unpack<std::pair<A, B>>(object, std::make_index_sequence<2>());
 }
-template <class T, size_t N> std::array<T, N> from_python(const Object& object, As<std::array<T, N>>) {
+template <class T, size_t N>
+std::array<T, N> from_python(const Object& object, As<std::array<T, N>>) {
   return unpack<std::array<T, N>>(object, std::make_index_sequence<N>());
 }
 
@@ -122,7 +125,8 @@ struct FromTorch {
   ~FromTorch();
 };
 
-template <class Result, class... Arguments> Result call(Operator& op, const Arguments&... arguments) {
+template <class Result, class... Arguments>
+Result call(Operator& op, const Arguments&... arguments) {
   const Object objects[] = {to_python(arguments)..., Object()};
   const Object result = invoke(op, objects, sizeof...(Arguments));
   const FromTorch scope;

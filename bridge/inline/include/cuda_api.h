@@ -145,6 +145,7 @@ inline CUDAStream getDefaultCUDAStream(int = -1) { return {}; }
 inline int current_device() { return __ck::number("exchange_device", {__ck::to_python(-1)}); }
 inline void synchronize(int = -1) { cudaDeviceSynchronize(); }
 inline void device_synchronize() { cudaDeviceSynchronize(); }
+inline bool is_available() { return __ck::number("has_gpu", {}); }
 inline int warp_size() { return 32; }
 cudaDeviceProp* getDeviceProperties(int index);
 inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties(-1); }

@@ -65,6 +65,10 @@ using half2 = __half2;
 using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
 
+using __nv_fp8_storage_t = unsigned char;
+struct __nv_fp8_e4m3 { __nv_fp8_storage_t __x; };
+struct __nv_fp8_e5m2 { __nv_fp8_storage_t __x; };
+
 // For the aliases and using-directives of a file's kernels.
 namespace cooperative_groups {}
 namespace cub {}

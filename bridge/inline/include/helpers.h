@@ -30,7 +30,8 @@ constexpr struct EllipsisIndexType {
 } Ellipsis;
 
 struct Slice {
-  Slice(optional<int64_t> start = None, optional<int64_t> stop = None, optional<int64_t> step = None);
+  Slice(optional<int64_t> start = None, optional<int64_t> stop = None,
+        optional<int64_t> step = None);
   __ck::Object object;
 };
 

@@ -25,16 +25,20 @@ template <class Body> static PyObject* guarded(bool has_kernels, Body body) {
     return service("error", {to_python(type), to_python(message)});
   };
   try {
-    const Frame scope(has_kernels);
-    return release(body());
-  } catch (const c10::Error& thrown) {
-    raised = thrown.raised.is_none() ? error(thrown.type, thrown.message) : thrown.raised;
-  } catch (const std::exception& thrown) {
-    raised = error("RuntimeError", thrown.what());
-  } catch (const Mismatch& thrown) {
-    raised = service("mismatch", {to_python("a value"), to_python(thrown.expected), thrown.given});
-  } catch (...) {
-    raised = error("RuntimeError", "the host code threw something that is no std::exception");
+    try {
+      const Frame scope(has_kernels);
+      return release(body());
+    } catch (const c10::Error& thrown) {
+      raised = thrown.raised.is_none() ? error(thrown.type, thrown.message) : thrown.raised;
+    } catch (const std::exception& thrown) {
+      raised = error("RuntimeError", thrown.what());
+    } catch (const Mismatch& thrown) {
+      raised = error("TypeError", text("the host code got a value that is not ", thrown.expected));
+    } catch (...) {
+      raised = error("RuntimeError", "the host code threw something that is no std::exception");
+    }
+  } catch (const c10::Error& interrupt) {
+    raised = interrupt.raised;
   }
   PyErr_SetObject(own(PyObject_Type(raised.pointer)).pointer, raised.pointer);
   return nullptr;
@@ -65,7 +69,7 @@ struct OnTheGpu {
     left = service("leave_emulator", {all}).pointer == TRUE;
   }
   ~OnTheGpu() {
-    if (left) service("assign", {borrow(SERVICE("state")), to_python("emulating"), from_bool(true)});
+    if (left) restore("return_to_emulator", {});
   }
   bool left = false;
 };
@@ -146,7 +150,8 @@ void pybind11::module_::define(const char* name, Function* function,
                                std::initializer_list<object> extra) {
   Exported* const target = new Exported{name, function, frame->has_kernels};
   target->method = {target->name.c_str(), enter, METH_FASTCALL, nullptr};
-  const Object callable = own(PyCMethod_New(&target->method, address(target).pointer, nullptr, nullptr));
+  const Object callable =
+      own(PyCMethod_New(&target->method, address(target).pointer, nullptr, nullptr));
   service("define", {module, callable, list_of(extra)});
 }
 
@@ -163,7 +168,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return copy(to, from, bytes, stream, false);
 }
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
-  return run("fill", {address(to), to_python(byte & 255), to_python(bytes), address(stream), tensors()});
+  return run("fill",
+             {address(to), to_python(byte & 255), to_python(bytes), address(stream), tensors()});
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int index) {
@@ -178,10 +184,17 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int index) {
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
   const cudaDeviceProp& card = *c10::cuda::getDeviceProperties(index);
-  const int values[] = {card.major, card.minor, card.multiProcessorCount,
-                        card.maxThreadsPerMultiProcessor, card.l2CacheSize,
-                        int(card.sharedMemPerBlockOptin), int(card.sharedMemPerBlock), card.warpSize,
-                        card.maxThreadsPerBlock, card.maxGridSize[0], card.maxGridSize[1],
+  const int values[] = {card.major,
+                        card.minor,
+                        card.multiProcessorCount,
+                        card.maxThreadsPerMultiProcessor,
+                        card.l2CacheSize,
+                        int(card.sharedMemPerBlockOptin),
+                        int(card.sharedMemPerBlock),
+                        card.warpSize,
+                        card.maxThreadsPerBlock,
+                        card.maxGridSize[0],
+                        card.maxGridSize[1],
                         card.maxGridSize[2]};
   *value = values[attribute];
   return cudaSuccess;
@@ -194,11 +207,12 @@ cudaDeviceProp* c10::cuda::getDeviceProperties(int index) {
 
 void c10::OptionalDeviceGuard::set_index(int index) {
   if (index < 0) return;
-  const int previous = to_integer(apply(SERVICE("exchange_device"), {to_python(index)}), 0, INT_MAX);
+  const int previous =
+      to_integer(apply(SERVICE("exchange_device"), {to_python(index)}), 0, INT_MAX);
   if (before < 0 && previous != index) before = previous;
 }
 c10::OptionalDeviceGuard::~OptionalDeviceGuard() {
-  if (before >= 0) cudaSetDevice(before);
+  if (before >= 0) restore("exchange_device", {to_python(before)});
 }
 
 extern "C" void __ck_start(PyObject* module) {

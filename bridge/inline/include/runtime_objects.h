@@ -79,6 +79,14 @@ long long number(const char* name, std::initializer_list<Object> arguments) {
   return to_integer(service(name, arguments), LLONG_MIN, LLONG_MAX);
 }
 
+// For destructors, which must not throw even at a Ctrl-C.
+static void restore(const char* name, std::initializer_list<Object> arguments) noexcept {
+  try {
+    service(name, arguments);
+  } catch (const c10::Error&) {
+  }
+}
+
 // Whether the CPU stands for the GPU.
 static bool emulating() {
   return frame && frame->has_kernels &&
@@ -108,7 +116,9 @@ Object from_integer(long long value) { return own(PyLong_FromLongLong(value)); }
 Object from_unsigned(unsigned long long value) { return own(PyLong_FromUnsignedLongLong(value)); }
 Object from_real(double value) { return own(PyFloat_FromDouble(value)); }
 Object from_bool(bool value) { return own(PyBool_FromLong(value)); }
-Object sequence(size_t size, bool is_tuple) { return own((is_tuple ? PyTuple_New : PyList_New)(size)); }
+Object sequence(size_t size, bool is_tuple) {
+  return own((is_tuple ? PyTuple_New : PyList_New)(size));
+}
 void set_item(const Object& items, size_t index, Object value) {
   const bool is_tuple = PyObject_IsInstance(items.pointer, SERVICE("Tuple"));
   (is_tuple ? PyTuple_SetItem : PyList_SetItem)(items.pointer, index, release(value));
@@ -184,7 +194,9 @@ size_t length(const Object& items, long expected) {
   expect(expected < 0 || size == expected, "a sequence of another length", items);
   return size;
 }
-Object item(const Object& items, size_t index) { return own(PySequence_GetItem(raw(items), index)); }
+Object item(const Object& items, size_t index) {
+  return own(PySequence_GetItem(raw(items), index));
+}
 
 bool from_python(const Object& object, As<bool>) { return !object.is_none() && to_real(object); }
 std::string from_python(const Object& object, As<std::string>) {

@@ -33,6 +33,9 @@ std::ostream& operator<<(std::ostream& out, const Device& device) { return out <
 std::ostream& operator<<(std::ostream& out, DeviceType type) {
   return out << (type == kCPU ? "cpu" : "cuda");
 }
+std::ostream& operator<<(std::ostream& out, const TensorOptions& options) {
+  return out << "TensorOptions(dtype=" << options.dtype() << ", device=" << options.device() << ')';
+}
 std::ostream& operator<<(std::ostream& out, IntArrayRef list) {
   out << '[';
   for (size_t i = 0; i < list.size(); ++i) out << (i ? ", " : "") << list[i];
@@ -128,6 +131,9 @@ Tensor Tensor::contiguous(MemoryFormat format) const {
 Tensor Tensor::cpu() const { return Tensor(ASK("cpu")); }
 Tensor Tensor::cuda() const { return is_cuda() ? *this : Tensor(ASK("cuda")); }
 Tensor Tensor::toType(ScalarType type) const { return to(type); }
+Tensor Tensor::to(TypeMeta type, bool non_blocking, bool copy) const {
+  return to(type.type, non_blocking, copy);
+}
 Tensor Tensor::var(int axis) const { return var(OptionalIntArrayRef(IntArrayRef(axis)), true); }
 Tensor Tensor::std(int axis) const { return std(OptionalIntArrayRef(IntArrayRef(axis)), true); }
 
@@ -147,7 +153,8 @@ void* Tensor::__data_of(ScalarType expected) const {
   return data_ptr();
 }
 void Tensor::__check_accessor(size_t rank, uint64_t largest) const {
-  TORCH_CHECK(size_t(dim()) == rank, "TensorAccessor expected ", rank, " dims but tensor has ", dim());
+  TORCH_CHECK(size_t(dim()) == rank, "TensorAccessor expected ", rank, " dims but tensor has ",
+              dim());
   TORCH_CHECK(uint64_t(numel()) <= largest, "the tensor has too many elements for this accessor");
 }
 
@@ -173,7 +180,9 @@ static Object key(Indices indices) {
 
 Tensor Tensor::operator[](int64_t at) const { return index({at}); }
 Tensor Tensor::operator[](const Tensor& at) const { return index({at.item<int64_t>()}); }
-Tensor Tensor::index(indexing::Indices at) const { return __operate("getitem", {__object, key(at)}); }
+Tensor Tensor::index(indexing::Indices at) const {
+  return __operate("getitem", {__object, key(at)});
+}
 Tensor Tensor::index_put_(indexing::Indices at, const Tensor& value) const {
   return __operate("setitem", {__object, key(at), value.__object}), *this;
 }
@@ -195,6 +204,6 @@ Tensor from_blob(void* data, IntArrayRef sizes, const TensorOptions& options) {
 }
 
 NoGradGuard::NoGradGuard() : before(service("exchange_grad_mode", {from_bool(false)})) {}
-NoGradGuard::~NoGradGuard() { service("exchange_grad_mode", {before}); }
+NoGradGuard::~NoGradGuard() { restore("exchange_grad_mode", {before}); }
 
 }  // namespace at

@@ -72,6 +72,7 @@ public:
   Tensor cpu() const;
   Tensor cuda() const;
   Tensor toType(ScalarType) const;
+  Tensor to(TypeMeta, bool non_blocking = false, bool copy = false) const;
   Tensor data() const;
   Tensor grad() const;
 

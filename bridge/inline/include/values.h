@@ -141,6 +141,7 @@ struct TensorOptions {
   TensorOptions(Device device) : __device(device), __has_device(true) {}
   TensorOptions(DeviceType type) : TensorOptions(Device(type)) {}
   TensorOptions(Layout) {}
+  TensorOptions(MemoryFormat format) : __format(format) {}
 
   TensorOptions dtype(ScalarType) const;
   template <class T> TensorOptions dtype() const { return dtype(CppTypeToScalarType<T>::value); }
@@ -158,6 +159,8 @@ struct TensorOptions {
   bool __has_device = false, __requires_grad = false, __pinned = false;
   optional<MemoryFormat> __format;
 };
+std::ostream& operator<<(std::ostream&, const TensorOptions&);
+inline std::ostream& operator<<(std::ostream& out, TypeMeta meta) { return out << meta.type; }
 inline TensorOptions dtype(ScalarType type) { return type; }
 template <class T> TensorOptions dtype() { return CppTypeToScalarType<T>::value; }
 inline TensorOptions device(Device device) { return device; }
@@ -208,7 +211,9 @@ public:
   ArrayRef slice(size_t from) const { return {first + from, count - from}; }
   ArrayRef slice(size_t from, size_t length) const { return {first + from, length}; }
   std::vector<T> vec() const { return {begin(), end()}; }
-  bool equals(ArrayRef other) const { return std::equal(begin(), end(), other.begin(), other.end()); }
+  bool equals(ArrayRef other) const {
+    return std::equal(begin(), end(), other.begin(), other.end());
+  }
   friend bool operator==(ArrayRef a, ArrayRef b) { return a.equals(b); }
   friend bool operator!=(ArrayRef a, ArrayRef b) { return !a.equals(b); }
 
