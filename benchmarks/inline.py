@@ -86,6 +86,8 @@ def planar_file() -> Callable[[], Row]:
 
     def case(seed: int) -> tuple[Any, Any, Tensor]:
         theirs, flow = model(32, 8).cuda(), models.PlanarFlow(32, 8)
+        for w in theirs.w:
+            w.mul_(0.2)  # Well conditioned: the plain formula for the determinant cancels.
         flow.load_state_dict(theirs.state_dict())
         # On CPU tensors the flow runs its torch formula, which can be promoted to float64.
         flow.register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())

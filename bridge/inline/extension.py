@@ -77,8 +77,8 @@ _loaded: dict[tuple[Recipe, str, str], ModuleType] = {}
 def build(recipe: Recipe) -> ModuleType:
     """Return the extension, or raise `CompileError` or `NeedsTorch`."""
     source = Source(f"<{recipe.name}-{digest(recipe.cuda)[:8]}.cu>", recipe.cuda)
-    cpp = with_headers(Source("main.cpp", recipe.cpp), {}, _includes(recipe.cflags))[0]
-    cuda = with_headers(source, {}, recipe.cuda_cflags)[0]
+    cpp = with_headers(Source("main.cpp", recipe.cpp), {}, _includes(recipe.cflags))
+    cuda = with_headers(source, {}, recipe.cuda_cflags)
     key = recipe, cpp, cuda
     if key not in _loaded:
         try:
@@ -151,7 +151,7 @@ class _Builder:
         return Launcher(self._kernel(name), self._check_source).launch
 
     def _check_source(self) -> None:
-        text = with_headers(self.source, {}, self.recipe.cuda_cflags)[0]
+        text = with_headers(self.source, {}, self.recipe.cuda_cflags)
         if text != self.unit.text and essence(host_part(text)) != essence(self.host):
             raise RuntimeError(
                 f"the edit to {self.source.name} changes its host code, its macros or a kernel's "

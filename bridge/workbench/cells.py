@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.launch import TorchKernel
-from bridge.ops.elementwise import Elementwise
 from bridge.templates import Template, default_arguments, template_parameters
 from bridge.workbench.compiling import default_device, in_parallel, prepare
 from cupy_kernels.reductions.ir.defined import templated_functions
@@ -52,8 +51,10 @@ def compile_cell(
     return present, name_cell(_warnings(filter(None, logs.values())), source.name)
 
 
-def compile_functions(body: str, defines: Mapping[str, Define]) -> dict[str, Elementwise]:
+def compile_functions(body: str, defines: Mapping[str, Define]) -> dict[str, object]:
     """Return an op for each templated device function of the cell, or raise `CompileError`."""
+    from bridge.ops.elementwise import Elementwise  # It is slow to import.
+
     source = Source(f"<cell-{digest(body)[:8]}>", as_in_cell(body))
     try:
         ops = [Elementwise(source, name, defines) for name in templated_functions(body)]

@@ -55,6 +55,17 @@ _TORCH_NAME = re.compile(
 _HOST_NAMESPACE = re.compile(r"namespace\s+(?:std::|(?:thrust|torch|at|c10|py|pybind11|cv)\b)")
 
 
+def may_be_pasted(code: str) -> bool:
+    """Tell whether ``adapt`` has anything to look at. It would take a generated kernel 10 ms."""
+    words = set(re.findall(r"\w+", code))
+    return bool(
+        words & {"std", "cub"}
+        or any(map(_IMPLICIT.fullmatch, words))
+        or any(map(_is_for_the_host, INCLUDE.findall(code)))
+        or _HOST_CODE.search(code)
+    )
+
+
 def adapt(text: str, code: str, entry: str, options: tuple[str, ...]) -> str:
     """Return ``text`` for NVRTC, unchanged if it needs nothing. ``code`` has no comments."""
     headers = INCLUDE.findall(code)

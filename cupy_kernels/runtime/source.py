@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .cache import cache_dir, digest, write_atomically
 from .flags import for_nvrtc, wants_line_information
-from .pasted import adapt
+from .pasted import adapt, may_be_pasted
 
 PACKAGE = Path(__file__).resolve().parent.parent
 INCLUDE = PACKAGE / "include"
@@ -88,7 +88,9 @@ def assemble(
     source: Source, entry: str, defines: Mapping[str, Define], options: Sequence[str] = ()
 ) -> Program:
     """Read ``source`` and its headers, and put ``defines`` in front."""
-    body, files = with_headers(source, defines, options)
+    inliner = _Inliner(options, defines)
+    inliner.add(source, conditional=False)
+    body = "\n".join(inliner.lines)
     code = without_comments(body)
     if source.text is not None and wants_line_information():  # A profiler reads lines from files.
         write_atomically(cache_dir() / "sources" / Path(source.name).name, source.read().encode())
@@ -98,17 +100,16 @@ def assemble(
         for name, use in _HALF_HEADERS.items()
         if re.search(use, code + entry)
     ]
-    body = adapt(body, code, entry, tuple(options))
-    return Program("".join(headers) + body + "\n", entry, tuple(options), files)
+    if may_be_pasted("\n".join([*inliner.foreign, entry])):
+        body = adapt(body, code, entry, tuple(options))
+    return Program("".join(headers) + body + "\n", entry, tuple(options), tuple(inliner.files))
 
 
-def with_headers(
-    source: Source, defines: Mapping[str, Define], options: Sequence[str]
-) -> tuple[str, tuple[str, ...]]:
-    """Return the text of ``source`` with its headers inlined, and the names of all of them."""
+def with_headers(source: Source, defines: Mapping[str, Define], options: Sequence[str]) -> str:
+    """Return the text of ``source`` with its headers inlined, and with its host code."""
     inliner = _Inliner(options, defines)
     inliner.add(source, conditional=False)
-    return "\n".join(inliner.lines), tuple(inliner.files)
+    return "\n".join(inliner.lines)
 
 
 def _define(name: str, value: Define) -> str:
@@ -131,6 +132,7 @@ class _Inliner:
         flags = (re.fullmatch(r"(?:-I|--include-path=)\s*(.+)", o) for o in for_nvrtc(options))
         self.user_folders = [Path(flag[1]) for flag in flags if flag]
         self.lines = list(self.macros.values())
+        self.foreign = list(self.lines)  # The code that is not ours, and so may be for nvcc.
         self.files: dict[str, None] = {}
         self.open: list[str] = []
         self.done: set[str] = set()
@@ -144,6 +146,8 @@ class _Inliner:
         once = re.search(r"^\s*#\s*pragma\s+once\b", code, re.MULTILINE)
         self.files[source.name] = None
         self.open.append(source.name)
+        if not source.name.startswith(f"{PACKAGE}{os.sep}") or source.name in _overrides:
+            self.foreign.append(code)
         if once:
             # Under an #if, only the preprocessor knows whether this copy counts.
             guard = f"CK_ONCE_{digest(source.name)}"

@@ -58,7 +58,7 @@ def templated_functions(text: str) -> list[str]:
 
 def define(source: Source, name: str, defines: Mapping[str, Define]) -> Defined:
     """Register the function template `name`, or raise `CompileError`, for its dual too."""
-    whole = with_headers(source, defines, ())[0]
+    whole = with_headers(source, defines, ())
     if name not in (found := templated_functions(whole)):
         raise ValueError(
             f"{source.name} has no function `template <class T> __device__ T {name}(T x, ...)`. "
