@@ -15,8 +15,8 @@ from bridge.tensors import PLAIN
 
 # A tree that changes in every call is not walked in every call.
 _CALLS_BETWEEN_WALKS = 16
-# More than half of a module's dicts, which hardly any forward reads.
-LEFT_OUT = frozenset(n for n in vars(nn.Module()) if re.search("state_dict|_hooks_", n))
+# A third of a module's dicts, which hardly any forward reads.
+LEFT_OUT = frozenset(n for n in vars(nn.Module()) if re.search("state_dict|always", n))
 
 
 class Snapshot:
