@@ -10,7 +10,7 @@ endif
 # cu13 for a CUDA 13 build of torch; cu12 for CUDA 12, and for its NVRTC when torch has no CUDA.
 EXTRA = $$($(PYTHON) -c "import torch; print('cu' + (torch.version.cuda or '12').split('.')[0])")
 
-.PHONY: demo test sanitize bench lint wheel git-install setup
+.PHONY: demo test fuzz sanitize bench lint wheel git-install setup
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.demo
@@ -18,6 +18,13 @@ demo: $(SETUP)
 # ARGS go to pytest. The tests run in parallel where pytest-xdist is installed.
 test: $(SETUP)
 	$(PYTHON) -m pytest $$($(PYTHON) -c "import xdist; print('-n auto --maxprocesses 14 --dist worksteal')" 2>/dev/null) $(ARGS)
+
+# All of torch's samples, and 10,000 new random programs. SEED=... repeats a run.
+SEED := $(shell date +%s)
+fuzz: export FUZZ_SEED = $(SEED)
+fuzz:
+	@echo "SEED=$(SEED)"
+	$(MAKE) test ARGS="tests/fusion/test_fuse_random_programs.py tests/fusion/test_opinfo.py $(ARGS)"
 
 # Needs a GPU and compute-sanitizer. make sanitize ARGS="--tools racecheck"; see ARGS=--help.
 sanitize: $(SETUP)

@@ -1,6 +1,7 @@
 """Helpers for the tests of ``models.fuse``."""
 
 import copy
+import os
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ from benchmarks.blocks_measure import freeze_cancelled, randomize
 # For tests of capture and planning. Without a GPU their chains run as torch formulas, which costs
 # no compilation; the `device` fixture is for tests of the kernels themselves.
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
+# `make fuzz` sets this seed, and the tests that draw their cases then run at length.
+FUZZ = os.environ.get("FUZZ_SEED")
 
 
 class Net(nn.Module):

@@ -25,7 +25,7 @@ def partition(graph: fx.Graph) -> list[Part]:
     work = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     numbers = _work_on_numbers(work)
     groups: list[list[fx.Node]] = [list(numbers), []]
-    reach, current = _results_reached(graph), frozenset[fx.Node]()
+    reach, current = results_reached(graph), frozenset[fx.Node]()
     for node in work:
         if node not in numbers:
             if current and reach[node] and reach[node] != current:
@@ -55,7 +55,7 @@ def _work_on_numbers(work: list[fx.Node]) -> dict[fx.Node, None]:
     return found
 
 
-def _results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
+def results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
     """For each node, the results that its gradient comes from."""
     reach: dict[fx.Node, frozenset[fx.Node]] = {}
     for node in reversed(graph.nodes):

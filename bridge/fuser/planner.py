@@ -28,6 +28,7 @@ from .errors import UnsupportedError
 from .lower.layout import dense_like
 from .lower.lazy import Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
 from .lower.reductions import Extremum
+from .lower.saving import expose
 from .lower.table import Kind, Lowering, lowering_of
 from .place.placement import Placement
 from .signature import is_constant, is_plain
@@ -175,7 +176,7 @@ class Planner:
             self._inspected.append(register)
             if is_plain(value):
                 memory, value = value.untyped_storage(), lazy_of(value)
-                value.exposed = node.meta.get("exposed", False)
+                expose(node, value)
                 self._given[value] = register
                 self._memory[value] = self._owners.setdefault(memory, value)
             elif not is_constant(value):
@@ -228,7 +229,7 @@ class Planner:
             if not isinstance(value, Lazy) or value in tensors:
                 continue
             self._write(value.writes)
-            value.exposed = node.meta.get("exposed", False)
+            expose(node, value)
             if value.forced:
                 self._forced.append(value)
             if value.label:  # A conv's bias.

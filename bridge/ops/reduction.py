@@ -14,6 +14,7 @@ from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from .chain import Executor, too_many_dims
 from .chain_traced import run_traced
+from .softmax import Softmax
 
 Like = tuple[Shape, torch.dtype] | None
 
@@ -32,7 +33,8 @@ def run_reduction(
         )
         return run_traced(_key(name, likes, dtype, autocast, options), tensors)[0]
     likes = tuple([None if t is None else (t.shape, t.dtype) for t in given])
-    return _executor(name, likes, dtype, autocast, options)(*tensors)[0]
+    is_copied = name == "group_norm" and not tensors[0].is_contiguous()
+    return _executor(name, likes, dtype, autocast, options, is_copied)(*tensors)[0]
 
 
 @torch.compiler.assume_constant_result
@@ -47,7 +49,9 @@ def _executor(
     dtype: torch.dtype | None,
     autocast: str | None,
     options: tuple[Any, ...],
+    is_copied: bool = False,
 ) -> Executor:
+    """With `is_copied`, torch's backward reads a copy of the input, which is free to change."""
     for given in (*(like[1] for like in likes if like), dtype):
         if given is not None and DTYPE_NAME[given] not in FLOAT_DTYPES:
             raise TypeError(f"{name} takes {', '.join(FLOAT_DTYPES)}, but got {given}")
@@ -61,14 +65,17 @@ def _executor(
         result = DTYPE_NAME[dtype]
         x = builder.cast(x, result)
     elif autocast and result != "float64" and _autocasts_to_float32(name, autocast):
-        result = "float32"
+        is_copied, result = is_copied or result != "float32", "float32"
     if name.endswith("norm"):
         y = _norm(builder, name, x, *affine, *options)
     elif name.endswith("softmax"):
         y = getattr(builder, name)(x, *options)
     else:
         y = _reduction(builder, name, x, *options)
-    return Executor(builder.finish([Output(y, result)]))
+    chain = builder.finish([Output(y, result)])
+    if name.endswith("softmax"):
+        return Softmax(chain, name == "log_softmax", *options)
+    return Executor(chain, exposed=(0,) if is_copied else ())
 
 
 def _autocasts_to_float32(name: str, kind: str) -> bool:
@@ -79,6 +86,8 @@ def _autocasts_to_float32(name: str, kind: str) -> bool:
 
 def _reduction(builder: Builder, name: str, x: Node, dims: Shape, keepdim: bool) -> Node:
     dims = normalize_dims(dims or range(len(x.shape)), len(x.shape))
+    if name in ("amax", "amin") and any(x.shape[dim] == 0 for dim in dims):
+        raise IndexError(f"{name} over dims {dims} of shape {x.shape} needs them of non-zero size")
     if name in ("mean", "logsumexp"):
         y: Node = getattr(builder, name)(x, dims)
     else:

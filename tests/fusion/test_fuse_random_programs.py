@@ -1,128 +1,139 @@
-"""Random programs that mix views, writes in place, convs and unknown ops do what eager does."""
+"""Random modules do what they do in eager torch, as far as their caller can tell."""
 
-import copy
 import itertools
-import random
+import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
-from fuse_support import PLACE, assert_alike, channels_last, randn
-from torch import nn
+from fuse_support import FUZZ, PLACE, assert_alike
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from programs import programs
 
+import bridge
 import models
 
-# Each takes the module and two earlier values. Those that do not fit their shapes are drawn again.
-STATEMENTS = [
-    *[lambda m, a, b: m.conv(a), lambda m, a, b: m.plain_conv(a)] * 2,
-    *[lambda m, a, b: m.batch_norm(a), lambda m, a, b: m.group_norm(a)] * 2,
-    *[lambda m, a, b: a + b, lambda m, a, b: a * b.sigmoid(), lambda m, a, b: a.tanh()] * 2,
-    lambda m, a, b: a.mean(-1, keepdim=True),
-    lambda m, a, b: a.softmax(1),
-    # In channels_last, torch's own CUDA gradient of a padded average pool is wrong.
-    lambda m, a, b: F.avg_pool2d(a.contiguous(), 3, 1, 1),
-    lambda m, a, b: a.clone(),
-    lambda m, a, b: a.contiguous(),
-    lambda m, a, b: a.detach(),
-    lambda m, a, b: a.flatten(2),
-    lambda m, a, b: a.reshape(b.shape),
-    lambda m, a, b: a.transpose(-1, -2),
-    lambda m, a, b: a[..., :1],
-    lambda m, a, b: a.chunk(2, 0)[-1],
-    lambda m, a, b: a[None].squeeze(0),
-    lambda m, a, b: a.tanh_(),
-    lambda m, a, b: a.mul_(0.5),
-    lambda m, a, b: a.add_(b.sigmoid()),
-    lambda m, a, b: a.zero_(),
-    lambda m, a, b: a.sin(),
-    lambda m, a, b: a * (torch.ones_like(b).cumsum(-1) > 2).expand_as(a),
-    lambda m, a, b: m.hooked(a),
-    lambda m, a, b: m.linear(a),
-    lambda m, a, b: F.dropout(a, 0.3),
-    lambda m, a, b: torch.cat([a, b], 0),
-    lambda m, a, b: F.pad(a, (1, 0))[..., :-1],
-    lambda m, a, b: F.interpolate(a, size=b.shape[2:]),
-]
+
+class Run:
+    """One call of a module, and all that the caller sees of it."""
+
+    def __init__(self, program, module, call, number, device):
+        torch.manual_seed(number)
+        self.call, self.module = call, module.train(call.training)
+        self.leaves, self.inputs = program.inputs(call.batch, device)
+        with (
+            torch.set_grad_enabled(call.grad_mode),
+            torch.autocast(device, enabled=program.autocast),
+        ):
+            self.results = module(*self.inputs)
+        tensors = [*self.results, *self.inputs, *module.buffers()]
+        self.values = [tensor.detach().clone() for tensor in tensors]
+        self.facts = {
+            "requires_grad": [tensor.requires_grad for tensor in tensors],
+            "memory": [_relation(*pair) for pair in itertools.combinations(tensors, 2)],
+            "next random number": torch.rand((), device=device).item(),
+        }
+
+    def gradients(self):
+        """Of the inputs, the results and the parameters, by name."""
+        for index in self.call.written:
+            tensor = (*self.inputs, *self.results)[index]
+            (tensor if self.call.tracked else tensor.detach()).mul_(-0.5)
+        named = dict(zip("xy", self.leaves, strict=True)) | dict(self.module.named_parameters())
+        # A second derivative goes through what backward keeps, and a chain keeps no result.
+        if self.call.backward != "penalty":
+            named |= {f"result {index}": result for index, result in enumerate(self.results)}
+        named = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
+        used = [self.results[index] for index in self.call.used]
+        losses = [(y * torch.randn(y.shape).to(y)).sum() for y in used if y.requires_grad]
+        if losses and self.call.backward != "each":
+            losses = [sum(losses)]
+        if losses and self.call.backward == "penalty":
+            slopes = _gradients(losses[0], named, create_graph=True)
+            losses[0] += sum(g.square().mean() for g in slopes.values() if g is not None)
+        return {
+            f"{name} in pass {index}": gradient
+            for index, loss in enumerate(losses)
+            for name, gradient in _gradients(loss, named).items()
+        }
 
 
-class Program(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.plain_conv = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1, bias=False)
-        self.batch_norm = nn.BatchNorm2d(4, 0.1)
-        # With weights, eager's backward crashes on the CPU for a detached channels_last input.
-        self.group_norm = nn.GroupNorm(2, 4, 0.1, affine=False)
-        self.linear, self.hooked = nn.Linear(5, 5), nn.Identity()
-        self.hooked.register_forward_hook(lambda *_: None)
-        self.lines, self.returned = [], [-1]
-
-    def forward(self, x):
-        values = [x]
-        for statement, a, b in self.lines:
-            values.append(STATEMENTS[statement](self, values[a], values[b]))
-        return [values[index] for index in self.returned]
+def _gradients(loss, named, **options):
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True, **options)
+    return dict(zip(named, found, strict=True))
 
 
-def draw_program(rng, x):
-    program, length = Program().to(PLACE), rng.randint(3, 14)
-    while len(program.lines) < length:
-        earlier = range(len(program.lines) + 1)
-        a = earlier[-1] if rng.random() < 0.6 else rng.choice(earlier)
-        program.lines.append((rng.randrange(len(STATEMENTS)), a, rng.choice(earlier)))
+def _relation(a, b):
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return None
+    return "same" if a is b else a.data_ptr() - b.data_ptr()
+
+
+def assert_near(ours, eager, epsilon):
+    """To half of the digits: these faults are not subtle, and accuracy has tests of its own."""
+    peaks = [t.nan_to_num(0, 0, 0).abs().max().item() for t in eager.values() if t is not None]
+    atol = epsilon**0.5 * max([1, *peaks])
+    missing = [[name for name in side if side[name] is None] for side in (ours, eager)]
+    assert missing[0] == missing[1], missing
+    torch.testing.assert_close(ours, eager, rtol=0, atol=atol, equal_nan=True)
+
+
+def check_program(program, device):
+    eager, fused = program.module(device), models.fuse(program.module(device))
+    # On a GPU, the third call of a kind and those after it replay a CUDA graph.
+    calls = [call for call in program.calls for _ in range(4 if device == "cuda" else 1)]
+    coarsest = torch.bfloat16 if program.autocast else program.dtype
+    epsilon = max(torch.finfo(coarsest).eps, torch.finfo().eps * ("float()" in program.source))
+    for number, call in enumerate(calls):
         try:
-            program(x.clone())
-        except (RuntimeError, ValueError, IndexError):
-            program.lines.pop()
-    program.returned += rng.sample(range(1, length), rng.randint(0, 2))
-    return program
+            theirs = Run(program, eager, call, number, device)
+        except (RuntimeError, ValueError):
+            assume(number)
+            return
+        try:
+            expected = theirs.gradients()
+        except RuntimeError:  # Many writes are errors to autograd.
+            expected = None
+        ours = Run(program, fused, call, number, device)
+        assert_alike(ours.results, theirs.results)
+        for name, fact in theirs.facts.items():
+            assert ours.facts[name] == fact, name
+        assert_near(dict(enumerate(ours.values)), dict(enumerate(theirs.values)), epsilon)
+        if expected is not None:
+            assert_near(ours.gradients(), expected, epsilon)
 
 
-def shared_memory(results):
-    addresses = [y.untyped_storage().data_ptr() for y in results]
-    return [a == b for a, b in itertools.combinations(addresses, 2)]
+def check_programs(count, device, batch):
+    """Returns how many of the programs launched a kernel."""
+    launched = []
 
-
-def gradients(side, x, results):
-    loss = sum(y.cos().sum() for y in results)
-    leaves = [x, *side.parameters()]
-    return torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
-
-
-def is_differentiable(program, x):
-    """Many writes in place are errors to autograd."""
-    try:
-        gradients(program, x, program(x.clone()))
-    except RuntimeError:
-        return False
-    return True
-
-
-def check_program(seed):
-    rng = random.Random(seed)
-    x = rng.choice([torch.clone, channels_last])(randn(2, 4, 5, 5, requires_grad=True))
-    with torch.no_grad():
-        program, before = draw_program(rng, x), x.clone()
-    print(program.lines, program.returned)
-    sides = models.fuse(copy.deepcopy(program)), program
-    grad, results = is_differentiable(copy.deepcopy(program), x), []
-    for side, given in zip(sides, (x, x.clone()), strict=True):
-        torch.manual_seed(seed)
-        with torch.set_grad_enabled(grad):
-            results.append(side(given))
-    assert x.equal(before)
-    assert_alike(*results)
-    assert shared_memory(results[0]) == shared_memory(results[1])
-    # The planning is under test, and its faults are not subtle. Accuracy has tests of its own.
-    ours, eager = (
-        [*map(torch.detach, y), *side.buffers()] for y, side in zip(results, sides, strict=True)
+    @seed(f"{FUZZ} {batch}")
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink] if FUZZ else [Phase.generate],
     )
-    if grad:
-        ours += gradients(sides[0], x, results[0])
-        eager += gradients(sides[1], x, results[1])
-    torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)
+    @given(programs())
+    def check(program):
+        note(program.source)
+        with bridge.trace() as launches, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            check_program(program, device)
+        launched.append(bool(launches))
+
+    check()
+    assert len(launched) == count
+    return sum(launched)
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
-def test_random_programs(first, planning_only):
-    for seed in range(first, first + 50):
-        check_program(seed)
+@pytest.mark.parametrize("batch", range(12 if FUZZ else 2))
+def test_random_programs_in_kernels(batch, device):
+    count = 100 if FUZZ else 12
+    assert check_programs(count, device, f"kernels {batch}") > count / 2
+
+
+@pytest.mark.parametrize("batch", range(36 if FUZZ else 2))
+def test_random_programs(batch, planning_only):
+    check_programs(250 if FUZZ else 40, PLACE, batch)

@@ -102,6 +102,13 @@ def lazy_of(tensor: Tensor) -> Lazy:
     return Lazy(shape, tensor.dtype, tensor.device, strides)
 
 
+def owner_of(value: Lazy) -> Lazy:
+    """The value whose memory `value` is a view of."""
+    while value.role is Role.VIEW:
+        value = value.operands[0]
+    return value
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """The chain IR's name of a dtype."""
     return str(dtype).removeprefix("torch.")

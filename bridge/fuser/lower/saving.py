@@ -6,8 +6,11 @@ So `h += tanh(h)` is fine in torch. A chain that reads such a tensor keeps a cop
 
 from torch import fx
 
-from ..calls import name_of, pure_name, written_by
+from ..calls import first_operand, name_of, pure_name, written_by
+from ..partition import results_reached
 from .aliasing import alias_groups
+from .layout import is_contiguous
+from .lazy import Lazy, owner_of
 
 _SAVE_ALL = frozenset(
     {"gelu", "silu", "mish", "softplus", "leaky_relu", "elu", "selu", "hardswish", "hardsigmoid"}
@@ -17,20 +20,46 @@ _SAVE_ALL = frozenset(
 )
 # How many of their first arguments these save. The bias comes after them.
 _SAVE_FIRST = {"batch_norm": 4, "instance_norm": 1, "group_norm": 3}
+# These save a copy of an operand that is not contiguous.
+_COPY_STRIDED = frozenset({"instance_norm", "group_norm", "linear"})
 
 
 def mark_exposed(graph: fx.Graph) -> None:
-    """Set ``meta["exposed"]`` on each such node. The writes must have been resolved."""
+    """Set ``meta["exposed"]`` on each such node. The writes must have been resolved.
+
+    A node that is one only if it is not contiguous gets ``meta["exposed_if_strided"]``.
+    """
+    reach = results_reached(graph)
     for group in {id(group): group for group in alias_groups(graph).values()}.values():
         users = [(node, user) for node in group for user in node.users]
         is_visible = any(node.op in ("placeholder", "get_attr") for node in group) or any(
             user.op == "output" or (written_by(user) is node and not user.meta.get("unobserved"))
             for node, user in users
         )
+        if not is_visible:
+            continue
         is_written = any(written_by(user) is node for node, user in users)
-        if is_visible and (is_written or not any(_saves(user, node) for node, user in users)):
-            for node in group:
-                node.meta["exposed"] = True
+        # A loss may use any one result, and only the ops that lead to that one read what they keep.
+        readers = {user for _, user in users}.difference(group)
+        results = {result for user in readers for result in reach[user]}
+        savers = [(node, user) for node, user in users if _saves(user, node)]
+        kept = {result for _, user in savers for result in reach[user]}
+        always = {
+            result
+            for node, user in savers
+            if not (pure_name(user) in _COPY_STRIDED and node is first_operand(user))
+            for result in reach[user]
+        }
+        for node in group:
+            node.meta["exposed"] = is_written or not savers or not results <= kept
+            node.meta["exposed_if_strided"] = not results <= always
+
+
+def expose(node: fx.Node, value: Lazy) -> None:
+    """Pass the node's mark on to its value, and to the memory that this is a view of."""
+    if_strided = node.meta.get("exposed_if_strided") and not is_contiguous(value)
+    if node.meta.get("exposed") or if_strided:
+        value.exposed = owner_of(value).exposed = True
 
 
 def _saves(user: fx.Node, node: fx.Node) -> bool:
@@ -38,13 +67,25 @@ def _saves(user: fx.Node, node: fx.Node) -> bool:
     name, theirs, ours = pure_name(user), user.meta.get("example"), node.meta.get("example")
     if not (user.meta.get("trained") and theirs and ours):
         return False
-    is_product = name == "linear" or name_of(user).startswith("conv")
+    if name.startswith("adaptive_avg_pool"):
+        return False  # A global one is a mean.
+    if name == "linear":
+        return _saves_factor(user, node) and theirs.dtype == ours.dtype
+    is_product = name_of(user).startswith("conv")
     if is_product or name in _SAVE_ALL or "pool" in name:
         is_cast = theirs.dtype != ours.dtype  # Autocast has made a copy, and that is kept.
         return not is_cast and (not is_product or node in user.args[:2])
     if name in ("mul", "div", "truediv"):
         is_divisor = name != "mul" and user.args[1:2] == (node,)
-        others = [arg for arg in user.args if isinstance(arg, fx.Node) and arg is not node]
-        is_square = user.args[:2] == (node, node)
-        return is_divisor or is_square or any(other.meta.get("trained") for other in others)
-    return node in user.args[: _SAVE_FIRST.get(name, 0)]
+        return is_divisor or _saves_factor(user, node)
+    is_widened = theirs.dtype.itemsize > ours.dtype.itemsize
+    return node in user.args[: _SAVE_FIRST.get(name, 0)] and not is_widened
+
+
+def _saves_factor(product: fx.Node, node: fx.Node) -> bool:
+    """Each factor is kept for the gradient of the other."""
+    factors = product.args[:2]
+    return any(
+        factor is node and isinstance(other, fx.Node) and other.meta.get("trained")
+        for factor, other in zip(factors, factors[::-1], strict=True)
+    )

@@ -157,6 +157,8 @@ def _copy(x: Lazy, dtype: torch.dtype, memory_format: torch.memory_format) -> La
 def to(input: Lazy, *args: Any, copy: bool = False, **kwargs: Any) -> Lazy:
     if args and isinstance(args[0], Lazy):
         args = (args[0].device, args[0].dtype, *args[1:])
+    if [type(arg) for arg in args[-2:]] == [bool, bool]:  # non_blocking, and then copy.
+        args, copy = args[:-1], args[-1]
     device, dtype, _, memory_format = parse_to(*args, **kwargs)
     device = input.device if device is None else torch.empty(0, device=device).device
     dtype = dtype or input.dtype

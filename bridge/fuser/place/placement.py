@@ -10,7 +10,7 @@ import torch
 from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from ..lower.layout import channels_last, dense_like, same_layout
-from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name
+from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
 from ..steps import Step, donate_conv_outputs, executor_of
 from .forms import IN_TORCH, Form, Forms, any_layout
 
@@ -55,7 +55,7 @@ class Placement:
             self._stored[value][Form(value.dtype, value.strides)] = register
         self._counters = list(counters)
         values = _ancestors([*results, *forced], stop=lambda _: False)
-        self._exact = dict.fromkeys(map(_owner, results))
+        self._exact = dict.fromkeys(map(owner_of, results))
         self._forms = Forms(values, self._exact)
         self._unfinished = dict.fromkeys(value for value in forced if value.build)
 
@@ -154,7 +154,7 @@ class Placement:
 
     def _take_view(self, view: Lazy, wanted: Form) -> None:
         """Let torch take the view, if that costs nothing or if no chain could give it."""
-        owner, eager = _owner(view), Form(view.dtype, view.strides)
+        owner, eager = owner_of(view), Form(view.dtype, view.strides)
         is_free = self._find(owner, Form(owner.dtype, owner.strides)) is not None
         has_gaps = view.strides != dense_like(view)
         if (wanted == eager and (is_free or has_gaps)) or (wanted.strides is None and is_free):
@@ -224,9 +224,9 @@ class Placement:
 
     def _is_exposed(self, value: Lazy) -> bool:
         """Whether something else may change a chain's source before its backward pass."""
-        owner = _owner(value)
+        owner = owner_of(value)
         is_seen = owner.role is Role.GIVEN or owner in self._exact
-        return torch.is_grad_enabled() and is_seen and (value.exposed or owner.exposed)
+        return torch.is_grad_enabled() and is_seen and owner.exposed
 
     def _take_counters(self, work: Sequence[Lazy]) -> list[Lazy]:
         """One counter for each norm of `work` that updates its running statistics."""
@@ -255,10 +255,3 @@ class Placement:
         if largest.ndim == value.ndim >= 3 and strides in (None, channels_last(largest.shape)):
             return channels_last(value.shape)
         return dense_like(value)
-
-
-def _owner(value: Lazy) -> Lazy:
-    """The value whose memory `value` is a view of."""
-    while value.role is Role.VIEW:
-        value = value.operands[0]
-    return value
