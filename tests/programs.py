@@ -50,6 +50,8 @@ IN_TORCH = [
     *("F.interpolate({a}, size={b}.shape[2:])", "F.dropout2d({a}, 0.3, m.training)"),
     "{a} + torch.rand({a}.shape, device={a}.device, dtype={a}.dtype)",
     "with torch.no_grad(): {v} = {a}.tanh()",
+    "{a} * ({b}.tanh() * m.gain > -9)",
+    "{v} = torch.zeros_like({a}); {v}[:] = {b}.softmax(1) * m.shift",
 ]
 # In half precision, rounding moves values across kinks and makes ties, where gradients jump.
 KINKED = [
@@ -192,6 +194,8 @@ def programs(draw):
     returned = (names[-1], *draw(_subsets(names, max_size=2)))
     holders = ["x", "y", *_parts_in("\n".join(lines))]
     frozen = draw(_subsets(holders, max_size=2))
+    # torch's own second derivative of weight_norm is wrong.
+    passes = ["together", "together", "each", *["penalty"] * ("normed_conv" not in holders)]
     call = st.builds(
         Call,
         batch=st.sampled_from([2, 2, 3, 1]),
@@ -200,7 +204,7 @@ def programs(draw):
         used=_subsets(range(len(returned)), min_size=1),
         written=st.just(()) | _subsets(range(2 + len(returned)), min_size=1, max_size=2),
         tracked=st.booleans(),
-        backward=st.sampled_from(["together", "together", "each", "penalty"]),
+        backward=st.sampled_from(passes),
     )
     first = draw(call)
     later = draw(st.sampled_from([(), (), (first,), (first._replace(batch=5),), None]))

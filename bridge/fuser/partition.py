@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .calls import is_number, name_of
+from .calls import is_number, name_of, written_by
+from .lower.aliasing import alias_groups
 
 
 class Part(NamedTuple):
@@ -65,12 +66,20 @@ def _work_on_numbers(work: list[fx.Node]) -> dict[fx.Node, None]:
 def results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
     """For each node, the results that its gradient comes from."""
     reach: dict[fx.Node, frozenset[fx.Node]] = {}
+    aliases = alias_groups(graph)
     for node in reversed(graph.nodes):
         found = frozenset[fx.Node]()
         if node.meta.get("trained"):
             found = found.union(*(reach[user] for user in node.users))
             if any(user.op == "output" for user in node.users) and not is_weight(node):
                 found |= {node}
+        is_trained = any(source.meta.get("trained") for source in node.all_input_nodes)
+        if is_trained and written_by(node) is not None and not node.meta.get("unobserved"):
+            # What is written is seen through every view of the memory, and by the caller.
+            for alias in filter(lambda alias: alias.meta.get("trained"), aliases[node]):
+                found = found.union(*(reach.get(user, ()) for user in alias.users))
+                if alias.op == "placeholder" or any(user.op == "output" for user in alias.users):
+                    found |= {alias}
         reach[node] = found
     return reach
 

@@ -54,6 +54,8 @@ def gradients(
         _filled(ctx, like, 0) if grad is None else grad.resolve_neg()
         for grad, like in zip(given, ctx.results, strict=True)
     ]
+    if unused := [index for index, grad in enumerate(given) if grad is None]:
+        op = op.without(tuple(unused))
     reached = op.reached(needs, given)
     is_watched = torch.is_grad_enabled() or any(map(is_batched, grads)) or needs_formula()
     if reached is None or (is_watched and op.formula):

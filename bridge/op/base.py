@@ -147,6 +147,10 @@ class Op:
         """The results from which no gradient reaches an input that needs one."""
         return ()
 
+    def without(self, unused: tuple[int, ...]) -> "Op":
+        """The op whose backward serves when no gradient has reached the results `unused`."""
+        return self
+
     def reached(self, needs: Needs, grads: Sequence[Tensor | None]) -> Needs | None:
         """Which inputs the kernels give a gradient, or None if the formula has to."""
         return needs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bridge.op.base import Needs, Op
+from bridge.op.replay import Replays
 from cupy_kernels.reductions.emit.plan import Layout
 from cupy_kernels.reductions.ir.gradient import NoGradientKernel, dependents, differentiate
 from cupy_kernels.reductions.ir.nodes import Chain
@@ -33,7 +35,7 @@ class ChainOp(Op):
         private: Sequence[int] = (),
     ) -> None:
         self.chain, self.needs, self.gradient = chain, needs, None
-        wanted = {
+        self._wanted = wanted = {
             index: gradient_strides(chain.inputs[index].shape, layouts[index].strides)
             for index, need in enumerate(needs)
             if need
@@ -50,6 +52,7 @@ class ChainOp(Op):
         self._spare = [place for place, index in enumerate(self.reads) if index in private]
         self._backward: dict[Hashable, Launcher] = {}
         self._constants: dict[Needs, list[int]] = {}
+        self._partial: dict[tuple[int, ...], ChainOp] = {}
         super().__init__(
             None,
             formula=lambda *tensors: evaluate(chain, tensors, update=False),
@@ -73,6 +76,19 @@ class ChainOp(Op):
             active, outputs = dependents(self.chain, wanted), self.chain.outputs
             self._constants[needs] = [i for i, out in enumerate(outputs) if out.node not in active]
         return self._constants[needs]
+
+    def without(self, unused: tuple[int, ...]) -> Op:
+        # Zeros would not do: they turn an infinite derivative into NaN, and a None into zeros.
+        if not self.gradient or self.name or set(unused) <= set(self.constants(self.needs)):
+            return self
+        if unused not in self._partial:
+            op = copy.copy(self)
+            gradient = differentiate(self.chain, self._wanted, self.gradient, unused)
+            op.gradient = gradient if gradient.reached else None
+            op._reached = tuple(index in gradient.reached for index in range(len(self.needs)))
+            op.backward, op._backward, op.replays = op._run_backward, {}, Replays()
+            self._partial[unused] = op
+        return self._partial[unused]
 
     def reached(self, needs: Needs, grads: Sequence[Tensor | None]) -> Needs | None:
         return self._reached if self.gradient and needs == self.needs else None

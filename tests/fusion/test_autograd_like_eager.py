@@ -104,6 +104,16 @@ def interleaved(m, x):
     return h.tanh(), other.exp() + h
 
 
+def logged_detached(m, x):
+    h = (x * m.a).softmax(0) - 0.9
+    return h.tanh(), (h.sqrt() * m.b).detach()
+
+
+def used_as_a_mask(m, x):
+    h = x * m.a
+    return [h.tanh() * (h.sqrt() * m.b > 0)]
+
+
 def logged_through_a_write(m, x):
     h = x * m.a
     logged = h.clone()
@@ -112,7 +122,11 @@ def logged_through_a_write(m, x):
 
 
 @pytest.mark.parametrize(
-    "forward", [logged_root, logged_first, interleaved, logged_through_a_write]
+    "forward",
+    [
+        *(logged_root, logged_first, interleaved),
+        *(logged_detached, used_as_a_mask, logged_through_a_write),
+    ],
 )
 def test_an_unused_result_adds_no_nan_and_no_zeros(like_eager, forward, device):
     def scenario(module):
@@ -161,6 +175,8 @@ KEEP_NO_INPUT = {
     "softmax": lambda m, x: x.softmax(1),
     "a view": lambda m, x: x.mT.sigmoid().mT,
     "a shift": lambda m, x: F.gelu(x + 1),
+    "a cast": lambda m, x: F.gelu(x.double()),
+    "a reshape that copies": lambda m, x: F.gelu(x.mT.flatten()).view_as(x),
     "a global pool": lambda m, x: F.adaptive_avg_pool2d(x, 1) + x.tanh(),
     "a strided group norm": lambda m, x: F.group_norm(x.mT, 1),
     "a strided instance norm": lambda m, x: F.instance_norm(x.mT),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from fuse_support import FUZZ, PLACE, assert_alike
 from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from hypothesis.errors import UnsatisfiedAssumption
 from programs import programs
 
 import bridge
@@ -104,7 +105,7 @@ def check_program(program, device):
 
 def check_programs(count, device, batch):
     """Returns how many of the programs launched a kernel."""
-    launched = []
+    passed, failed = {}, []
 
     @seed(f"{FUZZ} {batch}")
     @settings(
@@ -117,15 +118,22 @@ def check_programs(count, device, batch):
     )
     @given(programs())
     def check(program):
+        assume(failed or program.source not in passed)  # Hypothesis often varies only the calls.
         note(program.source)
         with bridge.trace() as launches, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            check_program(program, device)
-        launched.append(bool(launches))
+            try:
+                check_program(program, device)
+            except UnsatisfiedAssumption:
+                raise
+            except Exception:
+                failed.append(program)  # From here on it shrinks, and may try anything again.
+                raise
+        passed[program.source] = bool(launches)
 
     check()
-    assert len(launched) == count
-    return sum(launched)
+    assert len(passed) == count
+    return sum(passed.values())
 
 
 @pytest.mark.parametrize("batch", range(12 if FUZZ else 2))

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 import bridge
 import models
 from bridge.fuser.lower.table import LOWERINGS, Kind
+from bridge.modes import runs_kernels
 
 # The import would forbid other tests to set torch.backends' flags.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -27,7 +28,7 @@ STAY_IN_TORCH = "|".join(
 WITHOUT_SAMPLES = {
     *("aten_batch_norm", "aten_instance_norm", "cumulative_momentum", "_weight_norm", "data"),
     *("detach", "dropout1d", "feature_dropout", "max_all", "min_all", "new_tensor", "tensor"),
-    *("pos", "rtruediv", "truediv", "type", "type_as", "values"),
+    *("pos", "rtruediv", "truediv", "type", "type_as", "values", "elementwise"),
 }
 
 
@@ -119,14 +120,14 @@ def outcome(function, tensors, dtype=torch.float32):
 
 
 def check_sample(ours, theirs, tensors, is_random=False):
-    """Returns our results and torch's, and whether they launched a kernel as they had to."""
+    """A kernel has to run unless a tensor is empty. Returns both results, and whether one did."""
     with bridge.trace() as launches:
         actual = outcome(ours, tensors)
     eager = outcome(theirs, tensors)
     if pytree.tree_leaves(eager):
         exact = outcome(theirs, tensors, torch.float32 if is_random else torch.float64)
         bridge.check_tensors(actual, exact, eager)
-    floats = [t for t in eager[0] if t.is_floating_point()]
+    floats = [t for t in eager[0] if t.is_floating_point() and runs_kernels(t)]
     if floats and all(t.numel() for t in (*floats, *tensors)):
         assert launches
     return actual[0], eager[0], bool(launches)

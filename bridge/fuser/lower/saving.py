@@ -11,6 +11,7 @@ from ..partition import results_reached
 from .aliasing import alias_groups
 from .layout import is_contiguous
 from .lazy import Lazy, owner_of
+from .table import Kind, lowering_of
 
 _SAVE_ALL = frozenset(
     {"gelu", "silu", "mish", "softplus", "leaky_relu", "elu", "selu", "hardswish", "hardsigmoid"}
@@ -22,6 +23,7 @@ _SAVE_ALL = frozenset(
 _SAVE_FIRST = {"batch_norm": 4, "instance_norm": 1, "group_norm": 3}
 # These save a copy of an operand that is not contiguous.
 _COPY_STRIDED = frozenset({"instance_norm", "group_norm", "linear"})
+_MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 
 
 def mark_exposed(graph: fx.Graph) -> None:
@@ -50,9 +52,12 @@ def mark_exposed(graph: fx.Graph) -> None:
             if not (pure_name(user) in _COPY_STRIDED and node is first_operand(user))
             for result in reach[user]
         }
+        # What eager keeps of a cast or a reshape may be a copy, where a chain reads the original.
+        is_exposed = is_written or not savers or not results <= kept or any(map(_copies, group))
+        may_copy = any(pure_name(node) in _MAY_COPY for node in group)
         for node in group:
-            node.meta["exposed"] = is_written or not savers or not results <= kept
-            node.meta["exposed_if_strided"] = not results <= always
+            node.meta["exposed"] = is_exposed
+            node.meta["exposed_if_strided"] = may_copy or not results <= always
 
 
 def expose(node: fx.Node, value: Lazy) -> None:
@@ -62,6 +67,17 @@ def expose(node: fx.Node, value: Lazy) -> None:
         value.exposed = owner_of(value).exposed = True
 
 
+def _copies(node: fx.Node) -> bool:
+    """Whether a cast or a change of layout may give a copy even of a contiguous tensor."""
+    source, result = first_operand(node), node.meta.get("example")
+    if not (result and isinstance(source, fx.Node) and "example" in source.meta):
+        return False
+    has_flag = any(arg is True for arg in (*node.args, *node.kwargs.values()))  # Perhaps `copy`.
+    is_asked = "memory_format" in node.kwargs or has_flag
+    is_view = (lowering := lowering_of(node)) is not None and lowering.kind is Kind.VIEW
+    return is_view and (is_asked or result.dtype != source.meta["example"].dtype)
+
+
 def _saves(user: fx.Node, node: fx.Node) -> bool:
     """Whether eager torch is sure to keep `node` itself for the backward pass of `user`."""
     name, theirs, ours = pure_name(user), user.meta.get("example"), node.meta.get("example")
@@ -69,6 +85,8 @@ def _saves(user: fx.Node, node: fx.Node) -> bool:
         return False
     if name.startswith("adaptive_avg_pool"):
         return False  # A global one is a mean.
+    if name == "rms_norm" and ours.device.type == "cpu" and ours.dtype.itemsize == 2:
+        return False  # There it starts with a cast.
     if name == "linear":
         return _saves_factor(user, node) and theirs.dtype == ours.dtype
     is_product = name_of(user).startswith("conv")

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from .builder import Builder, Operand, reduced_count
@@ -45,12 +45,23 @@ class Gradient(NamedTuple):
     reached: list[int]
 
 
-def differentiate(forward: Chain, wanted: Mapping[int, Shape]) -> Gradient:
-    """The gradients of the inputs whose indices are in `wanted`, with the strides given there."""
+def differentiate(
+    forward: Chain,
+    wanted: Mapping[int, Shape],
+    whole: Gradient | None = None,
+    unused: Container[int] = (),
+) -> Gradient:
+    """The gradients of the inputs whose indices are in `wanted`, with the strides given there.
+
+    Given the `whole` gradient, it takes the same tensors, but leaves out the outputs `unused`.
+    """
     tape = _Tape(forward, [forward.inputs[index] for index in wanted])
+    for node in whole.kept if whole else ():
+        tape.adopt(node)
     upstream = [tape.input(output.node.shape, output.dtype) for output in forward.outputs]
-    for output, gradient in zip(forward.outputs, upstream, strict=True):
-        tape.give(output.node, gradient)
+    for index, output in enumerate(forward.outputs):
+        if index not in unused:
+            tape.give(output.node, upstream[index])
     for node in reversed(forward.nodes):
         if node in tape.gradients and node.args:
             tape.pass_back(node)
@@ -62,10 +73,10 @@ def differentiate(forward: Chain, wanted: Mapping[int, Shape]) -> Gradient:
         Output(tape.gradients[forward.inputs[i]], forward.inputs[i].dtype, wanted[i])
         for i in reached
     )
-    kept = tape.kept_for([output.node for output in outputs])
+    kept = whole.kept if whole else tape.kept_for([output.node for output in outputs])
     # These include the inputs of kept nodes, which only a second derivative reads.
     used = set(Chain((), outputs).nodes)
-    reads = [index for index, node in enumerate(forward.inputs) if node in used]
+    reads = whole.reads if whole else [i for i, node in enumerate(forward.inputs) if node in used]
     inputs = (*(forward.inputs[index] for index in reads), *kept, *upstream)
     chain = Chain(inputs, outputs, (), (), forward.compute_dtype, _names(forward, tape, upstream))
     return Gradient(chain, reads, kept, reached)
