@@ -5,16 +5,16 @@
 
 import copy
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import config
 
-import bridge
 import models
 from bridge.op.arena import retire_all
 
@@ -25,7 +25,7 @@ from .public_networks import NETWORKS, load, step
 
 MODES = ("training", "inference", "batch 1")
 _WARM_CALLS = 4
-_CHECKED_BATCH = 4
+_FEWEST_CALLS, _BATCH_SECONDS = 6, 0.05
 _LONGEST_FIRST_STEP = 100  # Seconds. A side that needs longer counts as needing this.
 Step = Callable[[], Any]
 
@@ -60,7 +60,8 @@ def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
 
     def results(side: Any, owner: nn.Module, given: Tensor) -> list[Tensor]:
         call = step(side, owner, given)
-        _warm(call)
+        if side is fused:
+            _warm(call)
         torch.manual_seed(0)
         found = [call().float()]
         if owner.training:
@@ -69,7 +70,6 @@ def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
             )
         return found
 
-    x = x[:_CHECKED_BATCH] if network.training else x
     exact = copy.deepcopy(network).float()
     wanted = results(torch.autocast("cuda", enabled=False)(exact), exact, x.float())
     for ours, eager, right in zip(
@@ -81,8 +81,19 @@ def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
 
 
 def _milliseconds(call: Step) -> float:
-    """By the wall clock, over calls that follow each other."""
-    return bridge.bench({"side": call}, warmup=_WARM_CALLS, seconds=0.1)["side"].wall / 1e3
+    """By the wall clock, over calls that follow each other without a wait."""
+
+    def seconds(calls: int) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - began) / calls
+
+    _warm(call)
+    calls = max(_FEWEST_CALLS, round(_BATCH_SECONDS / seconds(1)))
+    return 1e3 * median(seconds(calls) for _ in range(3))
 
 
 def _network(name: str, mode: str) -> Callable[[], Row]:

@@ -62,6 +62,7 @@ def annotated(module: fx.GraphModule) -> fx.Graph:
             varies = name_of(node) == "item" or any(s.meta.get("python") for s in sources)
             from_sizes = is_number and all(source.meta.get("static") for source in sources)
             node.meta["python"] = is_number and varies
+            from_sizes |= _is_numpy_scalar(node)
             node.meta["static"] = not varies and (is_static(node) or from_sizes)
             node.meta["owned"] = bool(sources) and all(s.meta.get("owned") for s in sources)
     _return_inputs_directly(module.graph, copies)
@@ -72,6 +73,7 @@ def annotated(module: fx.GraphModule) -> fx.Graph:
     for node in list(graph.nodes):
         _count_batches_on_device(node)
         _pass_numbers_as_tensors(node)
+        _pass_numpy_scalars_as_numbers(node)
     return graph
 
 
@@ -93,6 +95,27 @@ def _place(node: fx.Node) -> dict[str, Any]:
     source = re.sub(r"L\['bound'\]\[0\]|L\['\w+'\]", "", source)
     parts = ["".join(groups) for groups in _PATH_PART.findall(source)]
     return {"scope": ".".join(part for part in parts if part != "_modules"), "layer": layer}
+
+
+def _is_numpy_scalar(node: fx.Node) -> bool:
+    """Whether it is such as ``np.sqrt(x.shape[1])``, which Dynamo computes as a CPU tensor."""
+    is_numpy = str(getattr(node.target, "__name__", "")).startswith("wrapped_")
+    is_scalar = "example" in node.meta and not node.meta["example"].ndim
+    return is_numpy and is_scalar and all(s.meta.get("static") for s in node.all_input_nodes)
+
+
+def _pass_numpy_scalars_as_numbers(node: fx.Node) -> None:
+    """As eager torch takes them."""
+    if node.op != "output" and pure_name(node) in (*_ARITHMETIC, "pow", "clamp"):
+        for source in filter(_is_numpy_scalar, node.all_input_nodes):
+            with node.graph.inserting_before(node):
+                number = node.graph.call_function(_number_of, (source,))
+            number.meta = {"static": True}
+            node.replace_input_with(source, number)
+
+
+def _number_of(scalar: Tensor) -> Any:
+    return scalar.item()
 
 
 def _count_batches_on_device(node: fx.Node) -> None:

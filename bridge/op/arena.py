@@ -122,7 +122,7 @@ def capturing(arena: Arena) -> Iterator[Capture]:
     capture, was_collecting = Capture(arena), gc.isenabled()
     stream, workspaces = _side_stream(arena.device, arena.stream)
     # CUDA refuses a wait for the whole device while any stream is captured.
-    with _capturing, internals.device_waits_held_by(_capturing), torch.cuda.stream(stream):
+    with _capturing, internals.device_waits_held_by(_capturing), _in_order_on(stream):
         torch.cuda.empty_cache()  # What the ordinary calls used would lie idle beside the arena.
         with torch.cuda.use_mem_pool(workspaces):
             torch.cuda.current_blas_handle()
@@ -142,6 +142,18 @@ def capturing(arena: Arena) -> Iterator[Capture]:
     held = sum(other.nbytes for other in _arenas if other.device == arena.device)
     if held > _SHARE_OF_CARD * torch.cuda.get_device_properties(arena.device).total_memory:
         raise torch.OutOfMemoryError("graphs would hold more than a third of the GPU's memory")
+
+
+@contextlib.contextmanager
+def _in_order_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Before a capture begins, torch clears the random state that a replay then sets."""
+    home = torch.cuda.current_stream()
+    stream.wait_stream(home)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        home.wait_stream(stream)
 
 
 @functools.cache

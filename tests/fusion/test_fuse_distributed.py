@@ -12,9 +12,10 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
-from fuse_support import PLACE, randn, steps
+from fuse_support import PLACE, randn
 from support import ROOT
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -61,10 +62,11 @@ def test_the_example_learns():
     assert losses[-1] < 0.6 * losses[0]
 
 
-def test_sync_batch_norm_stays_in_torch():
+def test_sync_batch_norm_fuses_only_with_its_running_statistics():
     module = nn.Sequential(nn.Conv2d(3, 4, 1), nn.SyncBatchNorm(4), nn.ReLU()).to(PLACE).eval()
-    in_torch = steps(module, randn(2, 3, 4, 4))[1]
-    assert "1 (SyncBatchNorm): its statistics come from all processes" in in_torch
+    assert "bias > batch_norm > relu" in models.explain(module, randn(2, 3, 4, 4))
+    with pytest.raises(models.FusionError, match="its statistics come from all processes"):
+        models.fuse(module.train(), strict=True)
 
 
 def _train(side, batches):

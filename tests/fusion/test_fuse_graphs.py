@@ -101,6 +101,23 @@ def test_training_holds_every_result_and_gradient(autocast, stage_bytes, replays
     assert replays.calls == 5
 
 
+def test_dropout_does_not_depend_on_when_the_capturing_stream_runs(replays, monkeypatch):
+    begin = arena.Capture.next_graph
+    monkeypatch.setattr(
+        arena.Capture,
+        "next_graph",
+        lambda capture: (capture.graphs or torch.cuda._sleep(10**9), begin(capture)),
+    )
+
+    def program(side):
+        found = [train(side, images()) for _ in range(WARM)]
+        return found, torch.cuda.current_stream().synchronize() or side_stream.query()
+
+    side_stream = arena._side_stream(0, torch.cuda.current_stream().cuda_stream)[0]
+    both(network(nn.Dropout(0.3)), program)
+    assert replays.calls == 1
+
+
 def test_a_replayed_step_follows_the_accuracy_rule(replays):
     module, x = network(), images()
     warm(fused := models.fuse(module))

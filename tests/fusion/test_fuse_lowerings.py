@@ -76,6 +76,7 @@ FUNCTIONS = {
         torch.max(x, torch.zeros_like(x)) * torch.full_like(x, 2) + x.new_ones(1),
         x.mean(1, keepdim=True) + torch.ones_like(x),
         x * np.float32(0.5) + math.pi,
+        x / (2 * np.sqrt(x.shape[1])) + float(np.log(3)),
     ],
     "elementary": lambda m, x: [x.exp(), x.abs().log(), torch.sqrt(x * x + 1), (x * x + 1).rsqrt()],
     "activations": lambda m, x: [
