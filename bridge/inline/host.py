@@ -16,7 +16,7 @@ _KERNEL = re.compile(
     rf"\b__global__\b(?:{ATTRIBUTE}|\bC10_LAUNCH_\w+\([^()]*\)|[^;{{}}()#]|##)*?"
     r"\b(?!__\w+__|C10_LAUNCH)\w+\s*(?:<[^;{}()]*>\s*)?\("
 )
-_LAUNCH = re.compile(r"<<\s?<(?!<)([^;]*?)>>\s?>[\s\\]*\(")
+_LAUNCH = re.compile(r"<\s*<\s*<(?!<)([^;]*?)>\s*>\s*>[\s\\]*\(")
 _DEVICE_HEADER = re.compile(
     r"(?:cuda|cub|cooperative_groups|curand|device|sm|vector|nv)[_/].*"
     r"|(?:cooperative_groups|mma|math_constants|math_functions|driver_types)\.h"

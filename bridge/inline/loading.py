@@ -53,10 +53,7 @@ def load_inline(
         _text(cpp_sources) + _bindings(functions),
         _text(cuda_sources),
         (*_flags(extra_cflags), *paths),
-        (
-            *(flag for flag in _flags(extra_cuda_cflags) if not re.match(r"--?std=c\+\+1", flag)),
-            *paths,
-        ),
+        (*_cuda_flags(extra_cuda_cflags), *paths),
         tuple(flag for flag in _flags(extra_ldflags) if not _LIBRARY_FLAG.fullmatch(flag)),
     )
     try:
@@ -117,6 +114,13 @@ def _text(sources: Sources) -> str:
 def _flags(flags: Sequence[str] | None) -> tuple[str, ...]:
     """torch joins the flags into a shell's command line, where an empty one vanishes."""
     return joined(shlex.split(" ".join(flags or ())))
+
+
+def _cuda_flags(flags: Sequence[str] | None) -> list[str]:
+    """Our headers need C++17, and nothing is linked. A variable may name architectures too."""
+    kept = [flag for flag in _flags(flags) if not re.match(r"--?(?:std=c\+\+1|rdc|reloc)", flag)]
+    specific = re.findall(r"(\d+)\.(\d[af])", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    return kept + [f"-arch=sm_{major}{minor}" for major, minor in specific]
 
 
 def _bindings(functions: str | Sequence[str] | Mapping[str, str] | None) -> str:

@@ -43,7 +43,7 @@ def compile_unit(text: str, flags: Sequence[str]) -> Path:
     defines = (flag[2:].partition("=") for flag in flags if flag.startswith("-D"))
     lines = [f"#define {name} {value if equals else 1}\n" for name, equals, value in defines]
     text = "".join([*lines, text])
-    flags = [flag for flag in flags if not re.match(r"-[DWg]|-std=c\+\+1|-O0", flag)]
+    flags = [flag for flag in flags if not re.match(r"-[DWglL]|-std=c\+\+1|-O0", flag)]
     key = digest(text if "__LINE__" in text else essence(text), *flags)
     target = _folder() / f"{key}.o"
     if not gcc.is_intact(target):
@@ -106,14 +106,23 @@ def _precompiled(folder: Path, *flags: str) -> Path:
 
 
 def _includes() -> list[str]:
+    """Return the flags that find the stand-in, whose generated part is written if need be."""
     generated = _folder() / "generated"
+    names = ["aten_functions.h", "aten_methods.h", *(path.name for path in _SHARED)]
+
+    def checksum() -> bytes:
+        return digest(*((generated / name).read_text("latin-1") for name in names)).encode()
+
     with FileLock(f"{generated}.lock"):
-        if not (generated / "aten_methods.h").exists():
-            for path in _SHARED:
-                write_atomically(generated / path.name, path.read_bytes())
-            functions, methods = aten.declarations()
-            write_atomically(generated / "aten_functions.h", functions.encode())
-            write_atomically(generated / "aten_methods.h", methods.encode())
+        try:
+            is_intact = (generated / "checksum").read_bytes() == checksum()
+        except OSError:
+            is_intact = False
+        if not is_intact:
+            texts = [*aten.declarations(), *(path.read_text() for path in _SHARED)]
+            for name, text in zip(names, texts, strict=True):
+                write_atomically(generated / name, text.encode())
+            write_atomically(generated / "checksum", checksum())
     return ["-iquote", str(_INCLUDE), "-iquote", str(generated)]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from .arguments import parameter_format
 from .binary import Binary
 from .device import CPU, EMULATED, check_process, describe_gpu, get_device, on_gpu
+from .flags import specific_targets
 from .geometry import Triple, check_shared
 from .installation import load_cupy
 from .nvrtc import CompileError, compile_loadable, full_options, keeps_subnormals
@@ -117,7 +118,7 @@ class Build:
 
     def _binary(self, device: int) -> Binary | None:
         """The code that CuPy is to load, unless it can compile the program itself."""
-        if not keeps_subnormals(self.program.options):
+        if not (keeps_subnormals(self.program.options) or specific_targets(self.program.options)):
             return None
         return Binary(self.program, describe_gpu(device).arch)
 

@@ -127,6 +127,10 @@ class Unit:
         while True:
             code = self.expanded(code)
             words.update(re.findall(r"\w+", code))
+            if pasted := re.findall(r"(\w+)\s*##\s*(\w+)", code):  # Either half may be literal.
+                starts, ends = zip(*pasted, strict=True)
+                names = (name for each in self.declarations for name in each.names)
+                words.update(n for n in names if n.startswith(starts) or n.endswith(ends))
             calls.update(re.findall(r"(\w+)\s*(?:<[^;(){}]*>\s*)?\(", code))
             found = [
                 each

@@ -10,14 +10,13 @@ _WITH_VALUE = re.compile(
     r"|maxrregcount)|--(?:(?:ptxas|compiler|linker)-options|threads|generate-code|gpu-architecture"
     r"|gpu-code|std|maxrregcount|include-path|define-macro|optimize|diag-suppress)"
 )
-# NVRTC always optimises, links nothing and has no host side. The card decides the architecture,
-# but for one with features of its own, such as sm_90a.
+# NVRTC always optimises, links nothing and has no host side. The card decides the architecture.
 _IGNORED = re.compile(
     r"|-O\w*|--optimize=.*|-[gcv]|-[lL](?!ineinfo$).*|-[tox]=.*|--threads=.*|-W(?!no-deprecated-gpu).*"
     r"|-f(?:PIC|openmp|fast-math)|-shared|-X(?:compiler|linker|cudafe|fatbin)=.*|-ccbin=.*"
     r"|--(?:compiler|linker)-options=.*|--?(?:expt-)?(?:relaxed-constexpr|extended-lambda)"
     r"|--?(?:gencode|generate-code|code|gpu-code|default-stream|cudart)=.*"
-    r"|--?(?:arch|gpu-architecture)=(?!\w+\d[af]$).*|--?allow-unsupported-compiler"
+    r"|--?(?:arch|gpu-architecture)=.*|--?allow-unsupported-compiler"
     r"|--?forward-unknown-\S*|--?res(?:ource)?-usage|--keep|--verbose"
 )
 
@@ -40,7 +39,16 @@ def joined(options: Sequence[str]) -> tuple[str, ...]:
     return tuple(words)
 
 
+def specific_targets(options: Sequence[str]) -> list[str]:
+    """Return the architectures with features of their own that are asked for, such as ``90a``."""
+    flags = [
+        each for each in joined(options) if re.match(r"--?(?:arch|gpu-|gen\S*code|code)", each)
+    ]
+    return re.findall(r"(?:sm|compute)_(\d+[af])\b", " ".join(flags))
+
+
 def for_nvrtc(options: Sequence[str]) -> tuple[str, ...]:
     """Return ``options`` as NVRTC spells them. What is unknown stays, for NVRTC to name."""
-    kept = (option for option in joined(options) if not _IGNORED.fullmatch(option))
+    kept = [option for option in joined(options) if not _IGNORED.fullmatch(option)]
+    kept += [f"-arch=sm_{target}" for target in specific_targets(options)[:1]]
     return tuple(re.sub("^-Xptxas=", "--ptxas-options=", option) for option in kept)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from .flags import for_nvrtc, wants_line_information
+from .flags import for_nvrtc, specific_targets, wants_line_information
 from .installation import load_cupy
 from .source import Program
 
@@ -43,8 +43,8 @@ def full_options(program: Program) -> tuple[str, ...]:
 def compile_cubin(program: Program, arch: int | str) -> Compiled:
     """Compile for an architecture such as ``90`` or ``"sm_90"``."""
     nvrtc = load_cupy().cuda.nvrtc
-    target = f"-arch=sm_{str(arch).removeprefix('sm_')}"
-    options = (*full_options(program), target, "--ptxas-options=-v")
+    options = _for_card(full_options(program), str(arch).removeprefix("sm_"))
+    options += ("--ptxas-options=-v",)
     if nvrtc.getVersion() >= (12, 9):
         options += ("--no-cache",)  # A hit in NVRTC's own cache comes without the log.
     with _compiled(program.text, options, [program.entry]) as handle:
@@ -64,8 +64,8 @@ def compile_loadable(
     nvrtc = load_cupy().cuda.nvrtc
     # For a card that is newer than NVRTC, the driver compiles the PTX.
     known = max((each for each in nvrtc.getSupportedArchs() if each <= arch), default=arch)
-    target = f"-arch=sm_{arch}" if known == arch else f"-arch=compute_{known}"
-    with _compiled(text, [*options, target], expressions) as handle:
+    options = _for_card(options, str(known), "sm" if known == arch else "compute")
+    with _compiled(text, options, expressions) as handle:
         code = nvrtc.getCUBIN(handle) if known == arch else nvrtc.getPTX(handle)
         names = [nvrtc.getLoweredName(handle, expression) for expression in expressions]
     return code + b"\0", names  # CuPy drops the last byte, a zero, as if it ended a string.
@@ -79,6 +79,12 @@ def lowered_names(text: str, options: Sequence[str], expressions: Sequence[str])
         extra.append("-arch=compute_90")
     with _compiled(text, [*options, *extra], expressions) as handle:
         return [nvrtc.getLoweredName(handle, expression) for expression in expressions]
+
+
+def _for_card(options: Sequence[str], arch: str, kind: str = "sm") -> tuple[str, ...]:
+    """Name the card's architecture, with the suffix that ``options`` give it, as in sm_90a."""
+    target = next((each for each in specific_targets(options) if each[:-1] == arch), arch)
+    return (*(each for each in options if not each.startswith("-arch=")), f"-arch={kind}_{target}")
 
 
 @functools.cache

@@ -5,6 +5,7 @@ every line's number, and ``standard.cuh`` stands in for the headers.
 """
 
 import re
+import warnings
 from pathlib import Path
 
 from .declarations import Declaration, Kind, Unit, blank
@@ -45,7 +46,7 @@ _IMPLICIT = re.compile(
     r"|LN10|LOG2E|LOG10E)"
 )
 _HOST_CODE = re.compile(
-    r"<<<|\bcuda(?:Malloc|Free|Mem[cs]|DeviceSync|Get[A-Z]|Event|Stream[A-Z])"
+    r"< ?< ?<|\bcuda(?:Malloc|Free|Mem[cs]|DeviceSync|Get[A-Z]|Event|Stream[A-Z])"
     r"|\b(?:torch::(?!\w*(?:Accessor|PtrTraits)|Half|BFloat16)|at::Tensor\b)"
     r"|\bmain\s*\(|\bstd::(?:vector|string|cout|cerr|ostream|map|chrono|runtime_error|\w+_ptr)\b"
 )
@@ -144,6 +145,14 @@ def device_part(unit: Unit, entry: str) -> tuple[str, str]:
 
     kept = unit.reached(is_root, may_follow, entry)
     code = unit.expanded("\n".join(map(unit.own_code, kept)))
+    functions = unit.expanded("\n".join(unit.own_code(each) for each in kept if each.is_function))
+    for variable in re.findall(r"\bcudaMemcpyToSymbol\w*\s*\(\s*(\w+)", unit.bare):
+        if name and re.search(rf"\b{variable}\b", functions):
+            warnings.warn(
+                f"{name} reads {variable}, which the file's host code fills. That code does not "
+                "run, so pass the values as an argument",
+                stacklevel=2,
+            )
 
     def include(match: re.Match[str]) -> str:
         header = match[1]

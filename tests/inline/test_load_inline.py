@@ -81,7 +81,7 @@ std::vector<torch::Tensor> ways(torch::Tensor like) {
   put<halved><<<1, 1>>>(out.data_ptr<float>(), 1, 2.0, 3L);
   put_one<<<1, 1>>>(wide.data_ptr<double>());
   put_two<<<1, 1>>>(out[1].data_ptr<float>());
-  put_two <<< 1, 1 >>> (out.data_ptr<float>() + 2, 4);
+  put_two < < < 1, 1 >>> (out.data_ptr<float>() + 2, 4);
   return {out, wide.to(like.dtype())};
 }
 

@@ -114,11 +114,29 @@ def test_what_nvcc_declares_needs_no_include(device):
     assert out.item() == 2
 
 
+def test_a_constant_that_only_host_code_fills_is_pointed_out():
+    source = """__constant__ float mask[1];
+    __global__ void k(float* out) { *out = mask[0]; }
+    void set(float* values) { cudaMemcpyToSymbol(mask, values, 4); }"""
+    with pytest.warns(UserWarning, match="k reads mask, which the file's host code fills"):
+        bridge.kernel(source, "k")
+
+
 def test_nvccs_flags():
     given = ["-O2", "-I", "a b", "-gencode", "arch=compute_70,code=sm_70", "-Xptxas -v", ""]
-    given += ["-lineinfo", "-D", "N=1", "--use_fast_math", "-arch=sm_90a", "--unheard-of"]
-    expected = ("-Ia b", "--ptxas-options=-v", "-lineinfo", "-DN=1", *given[-3:])
+    given += ["-lineinfo", "-D", "N=1", "--use_fast_math", "--unheard-of"]
+    expected = ("-Ia b", "--ptxas-options=-v", "-lineinfo", "-DN=1", *given[-2:])
     assert for_nvrtc(given) == expected
+
+
+def test_an_architecture_with_features_of_its_own_counts_on_that_card_alone():
+    source = """__global__ void k() {
+    #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+      asm volatile("wgmma.fence.sync.aligned;");
+    #endif
+    }"""
+    kernel = bridge.kernel(source, "k", options=["-gencode=arch=compute_90a,code=sm_90a"])
+    assert ["wgmma" in report.ptx for report in assert_compiles(kernel)] == [False, True]
 
 
 def test_tiles_and_their_reductions(device):
