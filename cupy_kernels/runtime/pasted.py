@@ -53,6 +53,8 @@ _HOST_CODE = re.compile(
 _TORCH_NAME = re.compile(
     r"\b(?:at|c10|torch)::|\bC10_|\bCUDA_KERNEL_(?:ASSERT|LOOP)|[;{})]\s*gpuAtomicAdd|TensorAccessor"
 )
+# C++ calls these functions where the code does not name them.
+_UNNAMED = ("operator", "begin", "end", "get")
 _HOST_NAMESPACE = re.compile(r"namespace\s+(?:std::|(?:thrust|torch|at|c10|py|pybind11|cv)\b)")
 
 
@@ -134,14 +136,16 @@ def device_part(unit: Unit, entry: str) -> tuple[str, str]:
             return True
         if each.kind in unmarked and (each.parent or "operator" in each.names):
             return not is_host_code(each)  # These are called without their names.
-        return each in wanted or each.kind is Kind.DEVICE
+        if each.kind is Kind.DEVICE:  # A macro may stand where the name seems to.
+            return bool(each.parent or not name or each.names & {*_UNNAMED, *unit.macros})
+        return each in wanted
 
     def may_follow(each: Declaration) -> bool:
         if each.kind is Kind.VARIABLE:
             return Kind.FUNCTION in unmarked
         if each.kind is Kind.FUNCTION and each.names & device_names:
             return False
-        return each.kind is not Kind.KERNEL and not is_host_code(each)
+        return each.kind is Kind.DEVICE or (each.kind is not Kind.KERNEL and not is_host_code(each))
 
     kept = unit.reached(is_root, may_follow, entry)
     code = unit.expanded("\n".join(map(unit.own_code, kept)))

@@ -37,7 +37,7 @@ struct Range {
   void print() const { cout << low << '}' << endl; }
 };
 typedef struct { int64_t index; } Place;
-template <class T> void __report__(T status) { cerr << status; }
+template <class T> void __report__(T status) { cerr << status; } __device__ void unused(Timer);
 
 float largest(const vector<float>& row) { return *max_element(row.begin(), row.end()); }
 
