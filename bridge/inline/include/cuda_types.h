@@ -37,6 +37,7 @@ __CK_PAIRS(int, unsigned)
 __CK_PAIRS(long, unsigned long)
 __CK_PAIRS(long long, unsigned long long)
 __CK_PAIRS(float, double)
+__CK_MIN_MAX(long, int, long) __CK_MIN_MAX(long, long, int)
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 }  // namespace nvcc
@@ -68,6 +69,12 @@ using nv_bfloat162 = __nv_bfloat162;
 using __nv_fp8_storage_t = unsigned char;
 struct __nv_fp8_e4m3 { __nv_fp8_storage_t __x; };
 struct __nv_fp8_e5m2 { __nv_fp8_storage_t __x; };
+
+// Host code only allocates cuRAND's states.
+typedef struct alignas(8) curandStateXORWOW { char __state[48]; } curandState, curandState_t;
+typedef struct alignas(16) curandStatePhilox4_32_10 {
+  char __state[64];
+} curandStatePhilox4_32_10_t;
 
 // For the aliases and using-directives of a file's kernels.
 namespace cooperative_groups {}
