@@ -5,6 +5,7 @@ every line's number, and ``standard.cuh`` stands in for the headers.
 """
 
 import re
+import warnings
 from pathlib import Path
 
 from .declarations import Declaration, Kind, Unit, blank
@@ -45,13 +46,15 @@ _IMPLICIT = re.compile(
     r"|LN10|LOG2E|LOG10E)"
 )
 _HOST_CODE = re.compile(
-    r"<<<|\bcuda(?:Malloc|Free|Mem[cs]|DeviceSync|Get[A-Z]|Event|Stream[A-Z])"
+    r"< ?< ?<|\bcuda(?:Malloc|Free|Mem[cs]|DeviceSync|Get[A-Z]|Event|Stream[A-Z])"
     r"|\b(?:torch::(?!\w*(?:Accessor|PtrTraits)|Half|BFloat16)|at::Tensor\b)"
     r"|\bmain\s*\(|\bstd::(?:vector|string|cout|cerr|ostream|map|chrono|runtime_error|\w+_ptr)\b"
 )
 _TORCH_NAME = re.compile(
     r"\b(?:at|c10|torch)::|\bC10_|\bCUDA_KERNEL_(?:ASSERT|LOOP)|[;{})]\s*gpuAtomicAdd|TensorAccessor"
 )
+# C++ calls these functions where the code does not name them.
+_UNNAMED = ("operator", "begin", "end", "get")
 _HOST_NAMESPACE = re.compile(r"namespace\s+(?:std::|(?:thrust|torch|at|c10|py|pybind11|cv)\b)")
 
 
@@ -133,17 +136,27 @@ def device_part(unit: Unit, entry: str) -> tuple[str, str]:
             return True
         if each.kind in unmarked and (each.parent or "operator" in each.names):
             return not is_host_code(each)  # These are called without their names.
-        return each in wanted or each.kind is Kind.DEVICE
+        if each.kind is Kind.DEVICE:  # A macro may stand where the name seems to.
+            return bool(each.parent or not name or each.names & {*_UNNAMED, *unit.macros})
+        return each in wanted
 
     def may_follow(each: Declaration) -> bool:
         if each.kind is Kind.VARIABLE:
             return Kind.FUNCTION in unmarked
         if each.kind is Kind.FUNCTION and each.names & device_names:
             return False
-        return each.kind is not Kind.KERNEL and not is_host_code(each)
+        return each.kind is Kind.DEVICE or (each.kind is not Kind.KERNEL and not is_host_code(each))
 
     kept = unit.reached(is_root, may_follow, entry)
     code = unit.expanded("\n".join(map(unit.own_code, kept)))
+    functions = unit.expanded("\n".join(unit.own_code(each) for each in kept if each.is_function))
+    for variable in re.findall(r"\bcudaMemcpyToSymbol\w*\s*\(\s*(\w+)", unit.bare):
+        if name and re.search(rf"\b{variable}\b", functions):
+            warnings.warn(
+                f"{name} reads {variable}, which the file's host code fills. That code does not "
+                "run, so pass the values as an argument",
+                stacklevel=2,
+            )
 
     def include(match: re.Match[str]) -> str:
         header = match[1]
