@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._dynamo.guards import CheckFunctionManager, _get_closure_vars
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -82,7 +83,9 @@ class Guards(CheckFunctionManager):
             return "an object that it read is gone"
         with without_dispatch_modes():
             parts = self.guard_manager.check_verbose(call._asdict()).verbose_code_parts
-        return "".join(parts[:1]).partition("#")[0].strip() or "a method or a global hook"
+        return (
+            "".join(parts[:1]).partition("#")[0].strip() or "a method, global hook or process group"
+        )
 
     def _check(self, call: Call) -> bool:
         """Guards that passed beside a snapshot need not run again while the snapshot holds."""
@@ -102,7 +105,7 @@ class Guards(CheckFunctionManager):
     def _read_unguarded(self) -> list[object]:
         """Dynamo takes these to be fixed, but a patch or %autoreload changes a class's methods."""
         found = [code_of(getattr(cls, name, None)) for cls, name in self._methods]
-        return [*found, any(GLOBAL_HOOKS)]
+        return [*found, any(GLOBAL_HOOKS), dist.is_available() and dist.is_initialized()]
 
 
 def code_of(method: Any) -> object:

@@ -76,8 +76,6 @@ def refusal(node: fx.Node) -> str:
         return ""
     if getattr(node.target, "namespace", None) in ("cupy_kernels", "bridge"):
         return ""  # It launches kernels by itself.
-    if issubclass(node.meta.get("layer", object), nn.SyncBatchNorm):
-        return "its statistics come from all processes"
     lowering = lowering_of(node)
     if lowering is None or (lowering.kind is Kind.TORCH and not _pads_a_conv(node)):
         is_given = name_of(node) == "item" and is_number(node.all_input_nodes[0])

@@ -98,7 +98,8 @@ def _lacks_standard_names(code: str, headers: list[str], options: tuple[str, ...
         return True
     has_integers = any(name.startswith(("cuda/", "cub/", "cooperative_")) for name in headers)
     return not all(
-        re.search(rf"#\s*define\s+{name}\b|\b(?!return|else)\w+[ \t]+{name}\s*[=;]", code)
+        re.search(rf"#\s*define\s+{name}\b|\b(?!return|else)\w+[ \t]+{name}\s*[;{{]", code)
+        or re.search(rf"\b{name}\s*=(?!=)", code)
         or any(name in option for option in options)
         or (has_integers and re.fullmatch(_INTEGERS, name))
         for name in filter(_IMPLICIT.fullmatch, words)

@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 
-import pytest
 import torch
 import torch.distributed as dist
 from fuse_support import PLACE, randn
@@ -62,11 +61,19 @@ def test_the_example_learns():
     assert losses[-1] < 0.6 * losses[0]
 
 
-def test_sync_batch_norm_fuses_only_with_its_running_statistics():
+def test_sync_batch_norm_fuses_with_its_running_statistics():
     module = nn.Sequential(nn.Conv2d(3, 4, 1), nn.SyncBatchNorm(4), nn.ReLU()).to(PLACE).eval()
     assert "bias > batch_norm > relu" in models.explain(module, randn(2, 3, 4, 4))
-    with pytest.raises(models.FusionError, match="its statistics come from all processes"):
-        models.fuse(module.train(), strict=True)
+
+
+def test_a_process_group_that_starts_later_is_noticed():
+    fused, x = models.fuse(lambda x: x * (3 if dist.is_initialized() else 2)), randn(4)
+    assert fused(x).equal(2 * x)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert fused(x).equal(3 * x)
+    finally:
+        dist.destroy_process_group()
 
 
 def _train(side, batches):

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+import bridge
 from bridge.launch import DTYPE_NAME
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.ir.builder import Builder
@@ -102,6 +103,12 @@ def wide_index(device):
     both_ways(lambda x: [functional.logsumexp(x, 1)], x.requires_grad_())
 
 
+def elementwise(device):
+    source = "template <class T> __device__ T gate(T x, T a) { return x * tanh(a * x); }"
+    x, a = (draw(shape, device).requires_grad_() for shape in ((37, 21), (37, 1)))
+    bridge.elementwise(source, "gate")(x, a).sum().backward()
+
+
 _TABLE = {
     epilogue: [
         # what follows the bias, shape, the input's layout, the output's, dtype
@@ -130,6 +137,7 @@ _TABLE = {
         ((5, 6, 24, 24), "nchw", "nchw", BFLOAT),
     ],
     every_pointwise_op: [()],
+    elementwise: [()],
     reduction: [
         ("softmax", (7, 1100), 1, FLOAT),
         ("softmax", (3, 16384), 1, HALF),
