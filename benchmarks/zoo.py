@@ -155,9 +155,16 @@ def _first_steps(wrap: str) -> Callable[[], Row]:
     return run
 
 
+def _peers(mode: str) -> dict[str, Case]:
+    return {f"{name}, {mode}, compile": functools.partial(_peer, name, mode) for name in NETWORKS}
+
+
+# Those that take longest to compile come first.
 CASES: dict[str, Case] = {
-    **{f"{n}, {m}, compile": functools.partial(_peer, n, m) for m in MODES for n in NETWORKS},
+    **_peers("training"),
     **{f"{n}, {m}": functools.partial(_network, n, m) for m in MODES for n in NETWORKS},
+    **_peers("batch 1"),
+    **_peers("inference"),
     "first steps, ours": functools.partial(_first_steps, "models.fuse"),
     "first steps, compile": functools.partial(_first_steps, "torch.compile"),
 }
