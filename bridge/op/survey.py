@@ -16,7 +16,9 @@ from .recording import ALLOCATORS, Recording
 # What the host takes for an op of torch or a launch of ours. A replay takes about two of these.
 _STEP_SECONDS, _FEWEST_STEPS = 30e-6, 3
 # Where the GPU needs this many times as long as the host, a graph would only hold memory.
-_GPU_BOUND = 2
+_GPU_BOUND = 3
+# A step's result is written and read again, and convs do not run at the speed of memory.
+_PASSES = 3
 _NEGLIGIBLE = 0.02
 _WAITING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
@@ -66,7 +68,7 @@ class Survey(Recording):
     def cost(self, copied: Sequence[Tensor]) -> str:
         """Why a replay that must copy these tensors in and out would not pay; empty if it would."""
         rate, host = _bytes_per_second(self._device), self._steps * _STEP_SECONDS
-        gpu, copies = 2 * self._bytes / rate, 2 * sum(tensor.nbytes for tensor in copied) / rate
+        gpu, copies = _PASSES * self._bytes / rate, 2 * sum(t.nbytes for t in copied) / rate
         if self._steps < _FEWEST_STEPS:
             return "they are too few to gain by it"
         if gpu > _GPU_BOUND * host:

@@ -94,6 +94,7 @@ class ConvTuner:
         def call() -> None:
             run_steps(steps, dict(self._inputs))
 
+        call()  # With the untimed one below, this gets the slow first and second calls over with.
         return device_microseconds(call, call, best=min(self._times.values(), default=math.inf))
 
     @contextlib.contextmanager
