@@ -21,7 +21,7 @@ with torch.backends.__allow_nonbracketed_mutation():
 STAY_IN_TORCH = "|".join(
     [
         *("division with rounding", "no indices", "are not all alike", "with a tensor or a list"),
-        *("an index is a tensor", "to another device"),
+        *("an index is a tensor", "to another device", "an empty batch"),
     ]
 )
 # torch has no samples of these. Most are another spelling of an op that has some.

@@ -190,7 +190,9 @@ def type_(input: Lazy, dtype: Any) -> Lazy:
 
 
 def _register_cast(name: str) -> None:
-    lowers(name, kind=Kind.VIEW)(lambda input: to(input, getattr(torch, name)))
+    @lowers(name, kind=Kind.VIEW)
+    def lower(input: Lazy, *, memory_format: Any = torch.preserve_format) -> Lazy:
+        return to(input, getattr(torch, name), memory_format=memory_format)
 
 
 for _name in ("float", "double", "half", "bfloat16"):
