@@ -21,7 +21,7 @@ ARITHMETIC = [
     *("{a} + {b}", "{a} - 0.5 * {b}", "{a} * {b}.sigmoid()", "{a} / ({b} * {b} + 1)", "-{a}"),
     *("{a} * m.gain", "{a} + m.shift", "{a} - m.center", "{a} * m.scale", "{a} / {a}.shape[0]"),
     *("{a}.tanh()", "F.gelu({a})", "F.silu({a})", "F.softplus({a})", "{a}.tanh().exp()"),
-    *("{a} * m.batch_norm.running_mean.view(-1, 1, 1)", "{a} + torch.ones_like({b})"),
+    *("{a} - m.batch_norm.running_mean.view(-1, 1, 1)", "{a} + torch.ones_like({b})"),
 ]
 REDUCTIONS = [
     *("{a}.mean(-1, keepdim=True)", "{a}.sum(0)", "{a}.mean()", "{a}.mean((2, 3), True)"),

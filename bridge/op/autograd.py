@@ -37,7 +37,13 @@ def keep(
         ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in tensors]
         tensors = [tensors[index] for index in op.reads]
     kept = outputs[op.results :] if op.kept is None else [outputs[index] for index in op.kept]
+    ctx.saves = bool(tensors or kept)
     ctx.save_for_backward(*tensors, *kept)
+
+
+def _saved(ctx: Any) -> Sequence[Tensor]:
+    """As in torch, a node that keeps nothing can run backward any number of times."""
+    return ctx.saved_tensors if ctx.saves else ()
 
 
 def gradients(
@@ -47,7 +53,7 @@ def gradients(
     if ctx.card != state.card:  # Backward runs on the card that forward emulated.
         with standing_for(ctx.card):
             return gradients(ctx, needs, given, traced)
-    op, saved = ctx.op, ctx.saved_tensors
+    op, saved = ctx.op, _saved(ctx)
     count = len(needs if op.reads is None else op.reads)
     tensors, kept = saved[:count], saved[count:]
     grads = [
@@ -71,7 +77,7 @@ def gradients(
 
 def by_formula(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
     """The gradients from the op's formula. In grad mode they are differentiable."""
-    create_graph, saved = torch.is_grad_enabled(), ctx.saved_tensors
+    create_graph, saved = torch.is_grad_enabled(), _saved(ctx)
     tensors = saved[: len(needs)] if ctx.op.reads is None else _all_inputs(ctx, saved)
     with torch.enable_grad():
         # Fresh views keep the derivatives partial when one input was computed from another.

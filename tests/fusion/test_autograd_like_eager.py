@@ -169,12 +169,21 @@ def test_independent_results_have_their_own_backward(like_eager, forward):
     like_eager(scenario, forward, a=(3,), b=(3,))
 
 
+def test_a_chain_that_keeps_nothing_runs_backward_twice(device):
+    x = randn(2, 4, requires_grad=True)
+    y = models.fuse(lambda x: (x + 1).mean(1), strict=True)(x)
+    y[0].backward()
+    y[1].backward()
+    assert x.grad.eq(0.25).all()
+
+
 # Eager keeps the result of each, a copy of its input, or nothing.
 KEEP_NO_INPUT = {
     "tanh": lambda m, x: x.tanh(),
     "softmax": lambda m, x: x.softmax(1),
     "a view": lambda m, x: x.mT.sigmoid().mT,
     "a shift": lambda m, x: F.gelu(x + 1),
+    "a reciprocal": lambda m, x: (1 / x).tanh(),
     "a cast": lambda m, x: F.gelu(x.double()),
     "a reshape that copies": lambda m, x: F.gelu(x.mT.flatten()).view_as(x),
     "a global pool": lambda m, x: F.adaptive_avg_pool2d(x, 1) + x.tanh(),
@@ -230,6 +239,17 @@ def test_a_buffer_may_change_through_its_data(like_eager):
         return x.grad, module.center.clone()
 
     like_eager(scenario, forward, center=nn.Buffer(torch.zeros(3)))
+
+
+def test_a_running_statistic_may_change_after_its_use(like_eager):
+    def scenario(module):
+        x = randn(4, 3, requires_grad=True)
+        loss_of(module(x + 2)).backward()
+        return x.grad
+
+    like_eager(
+        scenario, lambda m, x: (x - m.norm.running_mean).tanh() * m.norm(x), norm=nn.BatchNorm1d(3)
+    )
 
 
 def test_an_input_may_come_from_inference_mode(like_eager):

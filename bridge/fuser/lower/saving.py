@@ -40,7 +40,7 @@ def mark_exposed(graph: fx.Graph) -> None:
         )
         if not is_visible:
             continue
-        is_written = any(written_by(user) is node for node, user in users)
+        is_written = any(written_by(user) is node or _updates(user, node) for node, user in users)
         # A loss may use any one result, and only the ops that lead to that one read what they keep.
         readers = {user for _, user in users}.difference(group)
         results = {result for user in readers for result in reach[user]}
@@ -65,6 +65,12 @@ def expose(node: fx.Node, value: Lazy) -> None:
     if_strided = node.meta.get("exposed_if_strided") and not is_contiguous(value)
     if node.meta.get("exposed") or if_strided:
         value.exposed = owner_of(value).exposed = True
+
+
+def _updates(user: fx.Node, node: fx.Node) -> bool:
+    """Whether `node` is a running statistic of a batch norm that may be training."""
+    training = user.args[5] if len(user.args) > 5 else user.kwargs.get("training", False)
+    return name_of(user) == "batch_norm" and node in user.args[1:3] and training is not False
 
 
 def _copies(node: fx.Node) -> bool:
@@ -94,10 +100,16 @@ def _saves(user: fx.Node, node: fx.Node) -> bool:
         is_cast = theirs.dtype != ours.dtype  # Autocast has made a copy, and that is kept.
         return not is_cast and (not is_product or node in user.args[:2])
     if name in ("mul", "div", "truediv"):
-        is_divisor = name != "mul" and user.args[1:2] == (node,)
+        # A number over a tensor is a reciprocal, which keeps its result.
+        is_divisor = name != "mul" and user.args[1:2] == (node,) and _is_tensor(user.args[0])
         return is_divisor or _saves_factor(user, node)
     is_widened = theirs.dtype.itemsize > ours.dtype.itemsize
     return node in user.args[: _SAVE_FIRST.get(name, 0)] and not is_widened
+
+
+def _is_tensor(argument: object) -> bool:
+    meta = argument.meta if isinstance(argument, fx.Node) else {}
+    return "example" in meta and not meta.get("python")
 
 
 def _saves_factor(product: fx.Node, node: fx.Node) -> bool:
