@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_support import assert_alike, conv, net, randn
+from fuse_support import assert_alike, channels_last, conv, net, randn
 from torch import nn
 
 import bridge
@@ -310,6 +310,13 @@ def test_gradients_have_eagers_layouts(like_eager, kind, layout):
 
     layer = kind(3, 4, 3).to(memory_format=layout)
     assert_alike(*like_eager(scenario, lambda m, x: m.conv(x).tanh(), conv=layer))
+
+
+def test_a_dim_of_size_one_leaves_a_conv_its_layout(like_eager):
+    def scenario(module):
+        return module(channels_last(randn(2, 3, 1, 5)).mT)
+
+    assert_alike(*like_eager(scenario, lambda m, x: m.conv(x.tanh()), conv=nn.Conv2d(3, 4, 1)))
 
 
 @pytest.mark.parametrize("elsewhere", ["forward", "penalty", "backward"])

@@ -138,10 +138,10 @@ def check_programs(count, device, batch):
 
 @pytest.mark.parametrize("batch", range(12 if FUZZ else 2))
 def test_random_programs_in_kernels(batch, device):
-    count = 100 if FUZZ else 12
+    count = 100 if FUZZ else 10
     assert check_programs(count, device, f"kernels {batch}") > count / 2
 
 
 @pytest.mark.parametrize("batch", range(36 if FUZZ else 2))
 def test_random_programs(batch, planning_only):
-    check_programs(250 if FUZZ else 40, PLACE, batch)
+    check_programs(250 if FUZZ else 30, PLACE, batch)

@@ -60,10 +60,17 @@ def dense_like(x: Lazy) -> Shape:
     return dense_strides(x.shape, dim_order(x.shape, [x.strides]))
 
 
-def pointwise_strides(shape: Shape, operands: Sequence[Lazy]) -> Shape:
-    """The strides of an elementwise result."""
-    if all(x.shape == shape and is_contiguous(x) for x in operands):
-        return dense_strides(shape)
+def pointwise_strides(shape: Shape, operands: Sequence[Lazy], has_number: bool = False) -> Shape:
+    """The strides of an elementwise result. With `has_number`, a 0-d operand joins the others."""
+    # torch's shortcuts. They settle the strides of dims of size 1, which decide a conv's layout.
+    if not has_number and all(x.shape == shape for x in operands):
+        usual = [dense_strides(shape), *([channels_last(shape)] if len(shape) == 4 else [])]
+        for strides in usual:
+            if all(same_layout(shape, x.strides, strides) for x in operands):
+                return strides
+        first = operands[0].strides
+        if is_dense(shape, first) and all(x.strides == first for x in operands):
+            return first
     broadcast = [
         (0,) * (len(shape) - x.ndim)
         + tuple(

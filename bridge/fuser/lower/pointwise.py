@@ -59,7 +59,8 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
             *(x if isinstance(x, Node) else operand(builder, x) for x in values),  # type: ignore[arg-type]
         )
 
-    strides = functools.partial(pointwise_strides, operands=tensors)
+    has_number = name in ("add", "sub", "mul", "div") and len(tensors) < len(operands)
+    strides = functools.partial(pointwise_strides, operands=tensors, has_number=has_number)
     return fused(Role.POINTWISE, build, inputs, dtype, strides)
 
 
