@@ -6,6 +6,7 @@ play no part. All of the compiler's private names are here and in `guards.py`.
 
 import builtins
 import contextlib
+import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -138,7 +139,7 @@ class Tracer:
             utils.dynamo_timed("fullgraph_capture"),
         ):
             history, was_tracing = pgo.get_code_state(), is_tracing()
-            users = dict(history)
+            users, drawn = dict(history), random.getstate()
             history.clear()
             history.update(self._history)
             if call:
@@ -150,6 +151,7 @@ class Tracer:
                 _thread.tracing, self._history = was_tracing, dict(history)
                 history.clear()
                 history.update(users)
+                random.setstate(drawn)  # From 2.14 on, the frame hook does this.
 
 
 @contextlib.contextmanager
