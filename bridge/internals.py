@@ -47,7 +47,6 @@ _FLAGS = [
         "cublas_allow_bf16_reduced_precision_reduction",
     )
 ]
-copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.

@@ -13,7 +13,7 @@ from cupy_kernels.runtime.kernel import Kernel, Plan
 from cupy_kernels.runtime.signature import POINTER, VIEW, Signature
 from cupy_kernels.runtime.source import Define, Source
 
-from . import tensors
+from . import internals, tensors
 from .modes import Issued, Launch, observers, state
 from .shortcut import make_shortcut
 from .tensors import DTYPE_NAME as DTYPE_NAME
@@ -38,13 +38,13 @@ def launch(
         build.emulate(grid, block, values, shared_mem, extents(build.signature, args, tensors))
     else:
         # Read at every launch: graph capture and side streams change it.
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        if device == torch._C._cuda_getDevice():
+        stream = internals.current_stream(device)
+        if device == internals.current_device():
             build.launch(device, stream, grid, block, values, shared_mem)
         else:
             with torch.cuda.device(device):
                 build.launch(device, stream, grid, block, values, shared_mem)
-    torch._C._increment_version(written)  # What autograd.graph.increment_version wraps.
+    internals.increment_version(written)
     if state.recorded is not None:
         state.recorded.append(Issued(kernel, grid, block, shared_mem, values, args))
     if observers:

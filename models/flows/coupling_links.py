@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from bridge.internals import is_traced
+from bridge.internals import is_any_autocast_enabled, is_traced
 from bridge.modes import runs_kernels
 from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
@@ -32,7 +32,7 @@ class Link(NamedTuple):
 def run_links(links: Sequence[Link], carry: Carry, inverse: bool) -> Carry:
     """Apply ``links``, whose layers all have the same features."""
     # A compiler fuses what it can see, and autocast has to see each linear layer.
-    watched = torch.compiler.is_compiling() or is_traced() or torch._C._is_any_autocast_enabled()
+    watched = torch.compiler.is_compiling() or is_traced() or is_any_autocast_enabled()
     if not watched and len(links) > 1 and (joint := _run_jointly(links, carry.x, inverse)):
         y, log_det = joint
         return Carry(y, log_det if carry.log_det is None else carry.log_det + log_det)

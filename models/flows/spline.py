@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bridge.internals import is_traced
+from bridge.internals import is_any_autocast_enabled, is_traced
 from bridge.ops.sliced_gradient import are_slices
 from bridge.ops.spline import MAX_BINS, MIN_BINS, Settings, spline_op
 
@@ -126,7 +126,7 @@ def _is_ready(x: Tensor, groups: Sequence[Tensor]) -> bool:
     for group in groups:
         if not isinstance(group, Tensor) or group.dtype != dtype or group.device != device:
             return False
-    if dtype not in FLOATS or (dtype in HALVES and torch._C._is_any_autocast_enabled()):
+    if dtype not in FLOATS or (dtype in HALVES and is_any_autocast_enabled()):
         return False
     shape = groups[0].shape
     if shape != (*x.shape, size := shape[-1] if shape else 0):

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from bridge.internals import is_any_autocast_enabled
+
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -43,7 +45,7 @@ def check_tensors(name: str, data: Tensor, parameters: Mapping[str, Tensor]) -> 
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Under autocast, raise half precision to float32, as torch does for ``log``."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return tensors
     return tuple(_float32_under_autocast(tensor) for tensor in tensors)
 

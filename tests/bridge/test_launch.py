@@ -286,7 +286,7 @@ def test_switches_to_the_tensors_gpu_when_another_is_current(scale, monkeypatch)
     x, out = torch.randn(2, 32, device="cuda")
     entered, switch = [], torch.cuda.device
     with monkeypatch.context() as patch:
-        patch.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+        patch.setattr("bridge.internals.current_device", lambda: 1)
         patch.setattr(torch.cuda, "device", lambda index: entered.append(index) or switch(index))
         scale(1, 32, (x, out, 2.0, 32))
     assert entered == [0]
