@@ -51,7 +51,7 @@ class Executor:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The outputs, for tensors of the chain's shapes and dtypes, in any layout."""
         if self._is_empty or not runs_kernels(tensors[0]):
-            return evaluate(self.chain, tensors)
+            return evaluate(self.chain, self._shielded(tensors))
         if torch.compiler.is_compiling() or is_traced():
             return run_traced(self.key, tensors)
         if needs_formula():
@@ -62,6 +62,12 @@ class Executor:
             tensors = tuple([t.clone() if i in copied else t for i, t in enumerate(tensors)])
             op = self._op(tensors, tensors[0].device)
         return tuple(op.directly(tensors, ()))
+
+    def _shielded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A formula skips a clone, and so may keep an exposed input where eager keeps its copy."""
+        updated = {target for target, _ in self.chain.updates}
+        copied = [i for i in self.exposed if self.chain.inputs[i] not in updated]
+        return [t.clone() if i in copied else t for i, t in enumerate(tensors)]
 
     def prepare(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         """Plans a call whose inputs on `device` are like these meta tensors, and its backward.

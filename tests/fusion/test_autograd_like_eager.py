@@ -205,6 +205,14 @@ def test_an_input_may_change_before_backward(like_eager, forward):
     like_eager(scenario, forward)
 
 
+def test_a_cloned_input_may_change_without_kernels_too():
+    x = torch.randn(3, requires_grad=True)
+    h = x * 1
+    h += models.fuse(lambda h: h.clone().abs())(h)
+    h.sum().backward()
+    assert x.grad.equal(1 + x.sign())
+
+
 def test_an_input_may_change_if_only_an_unused_result_keeps_it(like_eager):
     def scenario(module):
         x = image(requires_grad=True)
