@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,9 @@ class Guards(CheckFunctionManager):
         self._freed: list[object] = []
         self._rest: Any = None
         self._passed: Callable[[], Snapshot | None] = lambda: None
-        super().__init__(code, traced, **options)
+        # To log their time, Dynamo would flush the processor's caches, which takes 30 ms.
+        with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0):
+            super().__init__(code, traced, **options)
         _guard_orders(self.guard_manager.root, traced.global_scope)
 
     def id_ref(self, obj: object, obj_str: str) -> int:

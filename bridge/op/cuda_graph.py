@@ -137,6 +137,8 @@ class CudaGraph:
         read = {
             storage_of(t) for t in internals.saved_by_autograd(roots) if t.layout is torch.strided
         }
+        if not read:
+            raise RuntimeError("backward keeps nothing, and so may run any number of times")
         self.saved = {
             i for i, t in enumerate(twins) if i not in self.buffers and storage_of(t) in read
         }

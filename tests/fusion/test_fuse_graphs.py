@@ -132,6 +132,16 @@ def test_what_eager_refuses_is_refused():
         loss.backward()
 
 
+def test_a_backward_that_keeps_nothing_may_run_twice():
+    def program(side):
+        for _ in range(WARM + 2):
+            loss = side(x := images(requires_grad=True)).sum()
+            loss.backward(), loss.backward()
+        return x.grad
+
+    both(net(lambda m, x: -x.flip(0).flip(1).roll(1, 2).flip(3)), program)
+
+
 CHANGES = {
     "data": lambda m: setattr(m[0].weight, "data", torch.randn_like(m[0].weight)),
     "in place": lambda m: m[0].weight.data.mul_(2),

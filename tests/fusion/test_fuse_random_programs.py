@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -78,10 +79,11 @@ def assert_near(ours, eager, epsilon):
     torch.testing.assert_close(ours, eager, rtol=0, atol=atol, equal_nan=True)
 
 
-def check_program(program, device):
+def check_program(program, device, launches):
     eager, fused = program.module(device), models.fuse(program.module(device))
     # On a GPU, the third call of a kind and those after it replay a CUDA graph.
-    calls = [call for call in program.calls for _ in range(4 if device == "cuda" else 1)]
+    repeats = 5 if device == "cuda" else 1
+    calls = [call for call in program.calls for _ in range(repeats)]
     coarsest = torch.bfloat16 if program.autocast else program.dtype
     epsilon = max(torch.finfo(coarsest).eps, torch.finfo().eps * ("float()" in program.source))
     for number, call in enumerate(calls):
@@ -94,7 +96,10 @@ def check_program(program, device):
             expected = theirs.gradients()
         except RuntimeError:  # Many writes are errors to autograd.
             expected = None
-        ours = Run(program, fused, call, number, device)
+        # A call that is traced does not replay.
+        with nullcontext([]) if number % repeats else bridge.trace() as traced:
+            ours = Run(program, fused, call, number, device)
+        launches += traced
         assert_alike(ours.results, theirs.results)
         for name, fact in theirs.facts.items():
             assert ours.facts[name] == fact, name
@@ -120,10 +125,11 @@ def check_programs(count, device, batch):
     def check(program):
         assume(failed or program.source not in passed)  # Hypothesis often varies only the calls.
         note(program.source)
-        with bridge.trace() as launches, warnings.catch_warnings():
+        launches = []
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                check_program(program, device)
+                check_program(program, device, launches)
             except UnsatisfiedAssumption:
                 raise
             except Exception:
