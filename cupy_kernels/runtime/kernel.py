@@ -1,9 +1,10 @@
 """A named kernel in a source, and the plan that says how to launch it."""
 
+import functools
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from . import arrays, inspection
@@ -140,9 +141,16 @@ def live_kernels() -> list[Kernel]:
 def refresh() -> list[Kernel]:
     """Make kernels whose files or overrides have changed compile anew; return those kernels."""
     stale = []
+    hash_of = functools.cache(lambda source: hash(source.read()))
     for kernel in live_kernels():
+        if not (build := kernel._build):
+            continue
+        sources = [kernel.source, *map(Source, build.program.files[1:])]
+        with suppress(FileNotFoundError):  # Then another file may stand in for a header.
+            if tuple(map(hash_of, sources)) == build.program.hashes:
+                continue  # A network has hundreds of kernels, and each takes 10 ms to assemble.
         try:
-            if kernel._build and kernel._assemble() != kernel._build.program:
+            if kernel._assemble() != build.program:
                 kernel._build = None
                 stale.append(kernel)
                 edits[0] += 1

@@ -7,7 +7,7 @@ code. So headers are inlined, with ``#line`` marks that keep errors on the real 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .cache import cache_dir, digest, write_atomically
@@ -61,6 +61,7 @@ class Program:
     entry: str
     options: tuple[str, ...]
     files: tuple[str, ...]
+    hashes: tuple[int, ...] = field(default=(), compare=False)  # Of each file's text as read.
 
 
 def override(name: str, text: str | None) -> None:
@@ -102,7 +103,8 @@ def assemble(
     ]
     if may_be_pasted("\n".join([*inliner.foreign, entry])):
         body = adapt(body, code, entry, tuple(options))
-    return Program("".join(headers) + body + "\n", entry, tuple(options), tuple(inliner.files))
+    files, hashes = zip(*inliner.files.items(), strict=True)
+    return Program("".join(headers) + body + "\n", entry, tuple(options), files, hashes)
 
 
 def with_headers(source: Source, defines: Mapping[str, Define], options: Sequence[str]) -> str:
@@ -133,7 +135,7 @@ class _Inliner:
         self.user_folders = [Path(flag[1]) for flag in flags if flag]
         self.lines = list(self.macros.values())
         self.foreign = list(self.lines)  # The code that is not ours, and so may be for nvcc.
-        self.files: dict[str, None] = {}
+        self.files: dict[str, int] = {}
         self.open: list[str] = []
         self.done: set[str] = set()
 
@@ -141,10 +143,10 @@ class _Inliner:
         """Append ``source``; ``conditional`` says that an ``#if`` surrounds it."""
         if source.name in self.done or source.name in self.open:
             return
-        text = source.read().replace("\r\n", "\n")
+        self.files[source.name] = hash(text := source.read())
+        text = text.replace("\r\n", "\n")
         code = without_comments(text)
         once = re.search(r"^\s*#\s*pragma\s+once\b", code, re.MULTILINE)
-        self.files[source.name] = None
         self.open.append(source.name)
         if not source.name.startswith(f"{PACKAGE}{os.sep}") or source.name in _overrides:
             self.foreign.append(code)
