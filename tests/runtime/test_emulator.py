@@ -53,6 +53,14 @@ def test_every_thread_of_a_three_dimensional_grid_runs_once(run):
     np.testing.assert_array_equal(out, np.arange(24)[:, None] + np.arange(60) // 32 * 32)
 
 
+def test_a_warp_stays_whole_however_long_the_grid_runs(run):
+    source = "__global__ void k(unsigned* out) { out[blockIdx.x * 32 + threadIdx.x] = 0;"
+    source += "out[blockIdx.x * 32 + threadIdx.x] += __activemask(); }"
+    out = np.zeros(2**16, np.uint32)
+    run(source, 2**11, 32, out)
+    assert (out == 2**32 - 1).all()
+
+
 def test_shuffles_of_every_width_and_distance(run):
     source = """
     __global__ void k(long long* out) {

@@ -68,7 +68,7 @@ static bool run_warp(Thread* warp, int size) {
       unfinished |= thread->status == Status::ready;
     }
     if (interrupt_pending) abandon(interrupted);
-  } while (complete_warp_operations(warp, size) && !unfinished);
+  } while (complete_warp_operations(warp, size, unfinished) && !unfinished);
   return unfinished;
 }
 

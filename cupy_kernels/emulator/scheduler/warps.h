@@ -100,7 +100,12 @@ static bool wait_together(const Thread& a, const Thread& b) {
 }
 
 // Returns whether any lane was released. As on a GPU, lanes that have exited are not waited for.
-static bool complete_warp_operations(Thread* warp, int size) {
+static bool complete_warp_operations(Thread* warp, int size, bool some_lane_yielded) {
+  // A lane that has only given up its turn has not diverged, unless it seems to spin.
+  constexpr int PATIENCE = 64;
+  static int yields[MAX_THREADS / WARP];
+  int& in_a_row = yields[number_of(warp) / WARP];
+  in_a_row = some_lane_yielded ? (in_a_row + 1) % PATIENCE : 0;
   unsigned living = 0, waiting = 0;
   for (int lane = 0; lane < size; ++lane) {
     living |= unsigned(warp[lane].status != Status::exited) << lane;
@@ -112,7 +117,8 @@ static bool complete_warp_operations(Thread* warp, int size) {
     unsigned group = 0;
     FOR_EACH_LANE(lane, waiting) group |= unsigned(wait_together(leader, warp[lane])) << lane;
     waiting &= ~group;
-    if (leader.operation != Warp::active_mask && group != (leader.mask & living)) continue;
+    const bool takes_any = leader.operation == Warp::active_mask;
+    if (takes_any ? in_a_row != 0 : group != (leader.mask & living)) continue;
     FOR_EACH_LANE(lane, group) {
       warp[lane].result = result_for(warp, group, lane);
       warp[lane].status = Status::ready;
