@@ -54,10 +54,15 @@ def test_every_thread_of_a_three_dimensional_grid_runs_once(run):
 
 
 def test_a_warp_stays_whole_however_long_the_grid_runs(run):
-    source = "__global__ void k(unsigned* out) { out[blockIdx.x * 32 + threadIdx.x] = 0;"
-    source += "out[blockIdx.x * 32 + threadIdx.x] += __activemask(); }"
-    out = np.zeros(2**16, np.uint32)
-    run(source, 2**11, 32, out)
+    source = """
+    __global__ void k(volatile unsigned* out) {
+      out += blockIdx.x * 32 + threadIdx.x;
+      for (int i = 0; i < 101; ++i) *out = i;
+      const unsigned lanes = __activemask();
+      *out = lanes;
+    }"""
+    out = np.zeros(2**12, np.uint32)
+    run(source, 2**7, 32, out)
     assert (out == 2**32 - 1).all()
 
 
