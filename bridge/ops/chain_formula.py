@@ -106,6 +106,9 @@ def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
     # torch's power by a number has its own gradient at 0.
     if POINTWISE[node.function].numbers or (node.function == "pow" and numbers):
         operands[1:] = numbers
+    elif node.function == "mul" and numbers:
+        # This overload saves no tensor, so backward can run twice, as it can through torch's mean.
+        return torch.ops.aten.mul.Scalar(args[0], *numbers)
     return formula_of(node.function)(*operands)
 
 

@@ -169,12 +169,19 @@ def test_independent_results_have_their_own_backward(like_eager, forward):
     like_eager(scenario, forward, a=(3,), b=(3,))
 
 
-def test_a_chain_that_keeps_nothing_runs_backward_twice(device):
-    x = randn(2, 4, requires_grad=True)
-    y = models.fuse(lambda x: (x + 1).mean(1), strict=True)(x)
+def assert_runs_backward_twice(x):
+    y = models.fuse(lambda x: (x + 1).mean(1), strict=True)(x.requires_grad_())
     y[0].backward()
     y[1].backward()
     assert x.grad.eq(0.25).all()
+
+
+def test_a_chain_that_keeps_nothing_runs_backward_twice(device):
+    assert_runs_backward_twice(randn(2, 4))
+
+
+def test_a_formula_that_keeps_nothing_runs_backward_twice():
+    assert_runs_backward_twice(torch.randn(2, 4))
 
 
 # Eager keeps the result of each, a copy of its input, or nothing.
