@@ -17,11 +17,11 @@ from bridge.workbench.tables import text_table
 from cupy_kernels.runtime.cache import write_atomically
 from cupy_kernels.runtime.installation import installed_wheels
 
-from .harness import Figure, Row, load_section
+from .harness import COMPILED, Figure, Row, load_section
 from .workers import run_jobs
 
 SECTIONS = (
-    *("planar", "stacks", "splines", "workbench", "inline", "reductions", "scaling"),
+    *("planar", "stacks", "splines", "flows", "workbench", "inline", "reductions", "scaling"),
     *("blocks", "blocks_cudnn", "blocks_bfloat16", "training", "zoo"),
 )
 HERE = Path(__file__).parent
@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", type=Path, help="a file whose ModelNew(dim, num_flows) joins the planar section")
     add("--kernelbench", type=Path, help="a folder of KernelBench files, for the blocks section")
     add("--only", default="", help="run the cases whose names match this regular expression")
+    add("--no-compile", action="store_true", help=f"skip the cases named '...{COMPILED}'")
     add("--workers", type=int, default=os.cpu_count(), help="processes that compile at once")
     add("--commit", help="what to file the results under; by default `git describe`")
     add("--output", type=Path, help="the JSON file; by default under benchmarks/results/")
@@ -119,6 +120,7 @@ def main() -> int:
         if section in (arguments.sections or SECTIONS)
         for name in load_section(section).CASES
         if re.search(arguments.only, name)
+        if not (arguments.no_compile and name.endswith(COMPILED))
     ]
     if not jobs:
         sys.exit(f"no case matches --only {arguments.only!r}")

@@ -19,6 +19,9 @@ import bridge
 Row = dict[str, Any]
 Case = Callable[[], Callable[[], Row]]
 
+# How the name of a case ends that times only torch.compile, for another case to be compared with.
+COMPILED = ", compiled"
+
 _ROUNDS = 5
 _ATTEMPTS = 20
 # How torch, cuBLAS and cuDNN say it. torch.compile wraps these in errors of its own.
