@@ -48,6 +48,7 @@ _FLAGS = [
     )
 ]
 multiply_each = torch._foreach_mul
+unflatten = _C._nn.unflatten_dense_tensors
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.
 dispatch_modes = _C._len_torch_dispatch_stack

@@ -9,7 +9,7 @@
 //
 // The kernels take the same arguments as planar_prepare and planar_forward of planar.cu.
 #include "planar_chunk.cuh"
-#include "planar_mma.cuh"
+#include "mma.cuh"
 #include "shared.cuh"
 
 using ck::i64;

@@ -2,6 +2,7 @@
 //
 // With K bins, an element's parameters are K width logits, K height logits and K - 1 derivative
 // logits, in a row. Nothing is kept for backward: it finds the bin again from the same row.
+// `Row` is a pointer to it, or a type that can be indexed and advanced like one.
 #pragma once
 #include "numbers.cuh"
 
@@ -73,8 +74,8 @@ template <class C, int K, class Convention> struct BinExtent {
   C spread;               // The length that the softmax shares out, after the minimum sizes.
 
   // With SEARCH, set `bin` to the one that holds `position`; otherwise measure the given bin.
-  template <bool SEARCH>
-  __device__ __forceinline__ void measure(const C* raw, C min_fraction, C position, int& bin,
+  template <bool SEARCH, class Row>
+  __device__ __forceinline__ void measure(Row raw, C min_fraction, C position, int& bin,
                                           const SplineSettings<C>& settings) {
     C weight[K];
 #pragma unroll
@@ -132,7 +133,8 @@ template <class C, int K, class Convention> struct BinExtent {
   }
 
   // Replace the raw parameters by their gradients.
-  __device__ __forceinline__ void backward(C* raw, int bin, C grad_start, C grad_size,
+  template <class Row>
+  __device__ __forceinline__ void backward(Row raw, int bin, C grad_start, C grad_size,
                                            const SplineSettings<C>& settings) const {
     const C scale = spread * inverse_total;
     const C before = scale * (grad_start * (1 - below) - grad_size * share);
@@ -152,7 +154,8 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
   using Settings = SplineSettings<C>;
   static constexpr int PARAMETERS = 3 * K - 1;
 
-  __device__ static Mapped<C> forward(C input, const C* raw, const Settings& settings) {
+  template <class Row>
+  __device__ static Mapped<C> forward(C input, Row raw, const Settings& settings) {
     if (fabs(input) >= settings.bound) return {input, C(0)};
     const Spline at(input, raw, settings);
     const C ratio = at.s * at.inverse_denominator;
@@ -162,7 +165,8 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
   }
 
   // Return the input's gradient, and replace the raw parameters by theirs.
-  __device__ static C backward(C input, C* raw, Mapped<C> grad, const Settings& settings) {
+  template <class Row>
+  __device__ static C backward(C input, Row raw, Mapped<C> grad, const Settings& settings) {
     if (fabs(input) >= settings.bound) {
 #pragma unroll
       for (int i = 0; i < PARAMETERS; ++i) raw[i] = 0;
@@ -184,7 +188,8 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
   // Rounding can leave a point just outside its bin. NaN stays NaN.
   __device__ static C unit_clamp(C x) { return x < 0 ? C(0) : x > 1 ? C(1) : x; }
 
-  __device__ __forceinline__ Spline(C input, const C* raw, const Settings& settings) {
+  template <class Row>
+  __device__ __forceinline__ Spline(C input, Row raw, const Settings& settings) {
     if constexpr (INVERTED) {
       height.template measure<true>(raw + K, settings.min_height, input, bin, settings);
       width.template measure<false>(raw, settings.min_width, input, bin, settings);
@@ -192,7 +197,7 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
       width.template measure<true>(raw, settings.min_width, input, bin, settings);
       height.template measure<false>(raw + K, settings.min_height, input, bin, settings);
     }
-    const C* inner = raw + 2 * K;
+    const Row inner = raw + 2 * K;
     d0 = bin > 0 ? Convention::derivative(inner[bin - 1], settings) : C(1);
     d1 = bin < K - 1 ? Convention::derivative(inner[bin], settings) : C(1);
     inverse_width = fast_reciprocal(width.size);
@@ -222,7 +227,8 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
     u = right * inverse_whole;
   }
 
-  __device__ __forceinline__ C pull_back(C* raw, Mapped<C> grad, const Settings& settings) const {
+  template <class Row>
+  __device__ __forceinline__ C pull_back(Row raw, Mapped<C> grad, const Settings& settings) const {
     const C tu = t * u;
     const C inverse_bend = fast_reciprocal(bend);
     const C inverse_square = inverse_denominator * inverse_denominator;
@@ -256,7 +262,7 @@ template <class C, int K, class Convention, bool INVERTED> class Spline {
     width.backward(raw, bin, -grad_x, grad_width, settings);
     height.backward(raw + K, bin, grad_y, grad_height, settings);
 
-    C* inner = raw + 2 * K;
+    const Row inner = raw + 2 * K;
     const C left = bin > 0 ? Convention::derivative_slope(inner[bin - 1], d0, settings) : C(0);
     const C right = bin < K - 1 ? Convention::derivative_slope(inner[bin], d1, settings) : C(0);
 #pragma unroll

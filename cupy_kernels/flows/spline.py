@@ -49,10 +49,15 @@ class Settings(NamedTuple):
         """The convention's type in spline.cuh."""
         return "ZukoConvention" if self.slope else "NflowsConvention"
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """The members of ``ck::SplineSettings``."""
+        return tuple(getattr(self, name) for name in _FIELDS)
+
     def as_argument(self, dtype: str) -> np.void:
         """Return the ``ck::SplineSettings`` of kernels whose values are of ``dtype``."""
         fields = [(name, compute_dtype(dtype)) for name in _FIELDS]
-        return np.array([tuple(getattr(self, name) for name in _FIELDS)], fields)[0]
+        return np.array([self.numbers], fields)[0]
 
 
 class Spline(NamedTuple):

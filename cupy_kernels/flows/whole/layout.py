@@ -1,0 +1,133 @@
+"""Where a flow's features lie in a block's columns, and its weights among its numbers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .description import (
+    ACTIVATIONS,
+    SCALES,
+    Activation,
+    Affine,
+    Conditioned,
+    Entries,
+    Indices,
+    Input,
+    Layer,
+    Spline,
+    Transform,
+)
+from .instructions import NONE
+from .network import Network
+
+# `Transform` and `Flag` of transforms.cuh.
+_WRAP, _FIRST_SPLINE = len(SCALES), len(SCALES) + 1
+_INVERSE, _DIVIDES = 1, 2
+
+
+class Stage(NamedTuple):
+    """A layer in its flow: the column of each feature, and where each tensor's numbers start."""
+
+    network: Network
+    slots: Indices
+    starts: dict[Entries, int]
+
+
+class Layout:
+    """The columns are: features, their log-dets, the context, and one conditioner's values.
+
+    Backward has the gradients of all these after them. The parameters of one chunk of targets come
+    last. The flow's numbers are its tensors, flattened in turn, and then `constants`.
+    """
+
+    def __init__(self, layers: Sequence[Layer], features: int, context: int) -> None:
+        self.features, self.context = features, context
+        self.stages: list[Stage] = []
+        self.size, self.slots = 0, np.arange(features)
+        for layer in layers:
+            _check(layer, features, context)
+            if isinstance(layer, Conditioned):
+                starts = np.cumsum([self.size, *[each.size for each in layer.entries]]).tolist()
+                own = dict(zip(layer.entries, starts, strict=False))
+                self.stages.append(Stage(Network(layer), self.slots, own))
+                self.size = starts[-1]
+            else:
+                self.slots = self.slots[list(layer.order)]
+        conditioned = [stage.network.layer for stage in self.stages]
+        self.first_value = 2 * features + context
+        self.mirror = self.first_value + max((s.network.width for s in self.stages), default=0)
+        parameters = max((layer.transform.parameters for layer in conditioned), default=0)
+        self.fewest_columns = 2 * self.mirror + parameters
+        self.checkpoint_columns = (len(self.stages) + 1) * features
+        self.splines = sorted({kind for layer in conditioned if (kind := _kind(layer.transform))})
+
+        numbers = [0.0, *[n for layer in conditioned for n in _numbers(layer.transform)]]
+        numbers += [v.number for c in conditioned for v in c.values if isinstance(v, Activation)]
+        self.constants = list(dict.fromkeys(numbers))
+
+    def place(self, number: float) -> int:
+        """Where one of the `constants` lies among the flow's numbers."""
+        return self.size + self.constants.index(number)
+
+    def activation(self, activation: Activation | None) -> tuple[int, int]:
+        """Its `Activation` of activations.cuh, and the place of its number."""
+        if activation is None:
+            return 0, self.place(0.0)
+        return 1 + ACTIVATIONS.index(activation.function), self.place(activation.number)
+
+    def transform(self, layer: Conditioned) -> tuple[int, int, list[int]]:
+        """Its `Transform` and flags of transforms.cuh, and the places of its numbers."""
+        transform, flags = layer.transform, _INVERSE * layer.inverse
+        if isinstance(transform, Affine):
+            function, flags = SCALES.index(transform.scale), flags | _DIVIDES * transform.divides
+        else:
+            kind = _kind(transform)
+            function = _FIRST_SPLINE + self.splines.index(kind) if kind else _WRAP
+        return function, flags, list(map(self.place, _numbers(transform)))
+
+    def sources(self, stage: Stage, value: Input) -> Indices:
+        """The column that each sorted unit of an input comes from."""
+        context = 2 * self.features + np.arange(value.context)
+        return np.r_[stage.slots[list(value.features)], context][stage.network.units[value]]
+
+    def features_and_echoes(self, stage: Stage) -> Indices:
+        """For each sorted target its column, and that of the input unit that waits for it."""
+        network, echoes = stage.network, np.full(self.first_value, NONE)
+        for value in network.inputs:
+            if value not in network.degrees.early:
+                sources = self.sources(stage, value)
+                echoes[sources] = self.first_value + network.column[value] + np.arange(len(sources))
+        columns = stage.slots[list(network.layer.targets)][network.targets]
+        return np.c_[columns, echoes[columns]]
+
+
+def _kind(transform: Transform) -> str:
+    """A spline's type in transforms.cuh."""
+    if not isinstance(transform, Spline):
+        return ""
+    return f"Bins<{transform.bins}, {transform.settings.convention}>"
+
+
+def _numbers(transform: Transform) -> Sequence[float]:
+    if isinstance(transform, Affine):
+        return transform.number, transform.floor, transform.ceiling
+    return transform.settings.numbers if isinstance(transform, Spline) else [transform.bound]
+
+
+def _check(layer: Layer, features: int, context: int) -> None:
+    """The kernel trusts its program, so no layer may name a column that is not there."""
+    if not isinstance(layer, Conditioned):
+        if len(layer.order) != features:
+            raise ValueError(f"it permutes {len(layer.order)} features, of {features}")
+        return
+    inputs = [value for value in layer.values if isinstance(value, Input)]
+    for named in (layer.targets, *[value.features for value in inputs]):
+        if len(set(named).intersection(range(features))) != len(named):
+            raise ValueError(f"{named} are not distinct features among {features}")
+    if not layer.targets:
+        raise ValueError("it maps no feature")
+    if (wanted := max((value.context for value in inputs), default=0)) > context:
+        raise ValueError(f"it reads a context of size {wanted}, but gets one of size {context}")
+    if len(set(layer.entries)) != len(layer.entries):
+        raise ValueError("it uses one `Entries` twice")

@@ -1,0 +1,215 @@
+"""The whole-flow kernels against the formula of their description."""
+
+import numpy as np
+import pytest
+import torch
+from described import NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
+from support import assert_compiles, unless_held
+
+import bridge
+from bridge.ops.flow_description import ACTIVATIONS, Affine, Wrap, inverse_of
+from bridge.ops.whole_flow import WholeFlow, obstacle
+from cupy_kernels.flows.whole import plan
+from cupy_kernels.flows.whole.degrees import degrees_of
+from cupy_kernels.flows.whole.instructions import Op
+
+gpu = pytest.mark.gpu
+both_ways = pytest.mark.parametrize("inverse", [False, True])
+SCALES = [
+    Affine(),
+    Affine("softplus", floor=1e-3, ceiling=0.9),
+    Affine("sigmoid", 2.0, 1e-3),
+    Affine("sigmoid", 2.0, divides=True),
+    Affine("exp_sigmoid", 2.0),
+]
+
+FLOWS = {
+    "masked": lambda: Described(5, 3).made(ZUKO_AFFINE).permuted().made(ZUKO_AFFINE, (9,), "tanh"),
+    "masked spline": lambda: Described(3, 2).made(ZUKO_SPLINE),
+    "two passes": lambda: Described(6).made(ZUKO_AFFINE, (20,), "elu", degrees=[2, 1] * 3),
+    "no hidden layer": lambda: Described(4, 1).made(ZUKO_AFFINE, ()),
+    "one feature": lambda: Described(1, 2).made(ZUKO_AFFINE).lu(),
+    "residual": lambda: Described(4, 3).residual_made(SCALES[1], activation="tanh"),
+    "gated": lambda: Described(5, 2).gated_coupling(ZUKO_SPLINE).lu().permuted(),
+    "two nets": lambda: Described(5).two_nets(Affine()).scaled(Affine("raw")),
+    "constants": lambda: Described(3).constant(ZUKO_SPLINE).constant(Wrap(0.8)).permuted(),
+    "long sums": lambda: Described(2, 70).made(ZUKO_AFFINE, (40, 100)),
+    "only a permutation": lambda: Described(4).permuted(),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", FLOWS)
+def test_values_and_gradients(name, inverse, device):
+    bridge.check(*FLOWS[name]().case(device, inverse=inverse, density=not inverse), grad=True)
+
+
+@both_ways
+def test_every_scale_and_activation(inverse, device):
+    flow = Described(2, 1, gain=0.4)
+    for index, activation in enumerate(ACTIVATIONS):
+        flow.made(SCALES[index % len(SCALES)], (5,), activation)
+    bridge.check(*flow.case(device, 7, inverse), grad=True)
+
+
+@both_ways
+def test_float64_and_two_kinds_of_spline(inverse, device):
+    flow = Described(3, 2).residual_made(NFLOWS_SPLINE, 18).gated_coupling(ZUKO_SPLINE).lu()
+    kernel, formula, *inputs = flow.case(device, 17, inverse, dtype=torch.float64)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    results = [function(*inputs) for function in (kernel, formula)]
+    upstream = [torch.randn_like(result) for result in results[0]]
+    grads = [torch.autograd.grad(result, inputs, upstream) for result in results]
+    torch.testing.assert_close((results[0], grads[0]), (results[1], grads[1]), rtol=0, atol=1e-10)
+
+
+def test_a_card_without_tensor_cores_and_with_little_shared_memory():
+    flow = Described(30, 3).made(ZUKO_SPLINE, (150, 150))
+    with bridge.emulate(card="T4"):
+        bridge.check(*flow.case("cpu", 3), grad=True)
+
+
+@gpu
+@unless_held("these flows need the shared memory of a large card")
+@both_ways
+@pytest.mark.parametrize("rows", [1, 200, 9001])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda flow: (
+            flow(10, 20).made(ZUKO_AFFINE, [50] * 5, "tanh").made(ZUKO_SPLINE, [50], "elu")
+        ),
+        lambda flow: flow(64, 16).made(ZUKO_AFFINE, (256, 256), "silu"),
+        lambda flow: flow(33, 7).gated_coupling(NFLOWS_SPLINE, 129, "gelu").lu(),
+        lambda flow: flow(300).two_nets(Affine(), 200, "tanh").permuted(),
+    ],
+)
+def test_larger_flows(make, rows, inverse, device):
+    bridge.check_median(lambda _: make(Described).case(device, rows, inverse), seeds=3, grad=True)
+
+
+def test_a_large_batch_goes_through_backward_in_rounds(device, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_TAPE_BYTES", 1)
+    bridge.check(*FLOWS["no hidden layer"]().case(device, 40), grad=True)
+
+
+def test_many_tiles_share_the_sums_of_a_weight(device):
+    bridge.check(*Described(2).scaled(Affine()).case(device, 600), grad=True)
+
+
+def test_any_layouts_and_a_context_for_all_rows(device):
+    kernel, formula, x, context, *weights = FLOWS["masked"]().case(device)
+    inputs = x.T.contiguous().T, context[0], *[w.t().contiguous().t() for w in weights]
+
+    def shared(function):
+        return lambda x, context, *rest: function(x, context.expand(len(x), -1), *rest)[1].mean()
+
+    bridge.check(shared(kernel), shared(formula), *inputs, grad=True)
+
+
+def test_16_bit_tensors_are_computed_in_float32(device):
+    bridge.check(*FLOWS["masked"]().case(device, dtype=torch.bfloat16), grad=True)
+
+
+def test_a_row_that_is_not_finite_stays_by_itself(device):
+    flow = Described(4, 2).made(ZUKO_AFFINE, (6,), "tanh", degrees=[1] * 4)
+    kernel, formula, x, context, *weights = flow.case(device)
+    x[3, 1], context[5, 0], context[7, 1] = torch.nan, torch.inf, torch.nan
+    bridge.check(kernel, formula, x, context, *weights)
+
+
+@both_ways
+def test_one_launch_forward_and_one_node_of_two_launches_backward(inverse, device):
+    kernel, _, x, context, *weights = FLOWS["masked"]().case(device, inverse=inverse)
+    weights = [weight.requires_grad_() for weight in weights]
+    with bridge.trace() as launches:
+        y, log_det = kernel(x, context, *weights)
+        (y.sum() + log_det.sum()).backward()
+    assert y.grad_fn is log_det.grad_fn
+    assert {type(node).__name__ for node, _ in y.grad_fn.next_functions if node} == {
+        "AccumulateGrad"
+    }
+    names = [launch.name.removeprefix("whole_flow_") for launch in launches]
+    assert names == ["forward", "backward", "weights"]
+
+
+def test_frozen_weights_cost_no_launch(device):
+    kernel, formula, x, context, *weights = FLOWS["masked"]().case(device)
+
+    def frozen(function):
+        return lambda x: function(x, context.to(x), *[weight.to(x) for weight in weights])
+
+    with bridge.trace() as launches:
+        bridge.check(frozen(kernel), frozen(formula), x, grad=True)
+    assert {launch.name for launch in launches} == {"whole_flow_forward", "whole_flow_backward"}
+
+
+def test_a_write_through_data_is_seen(device):
+    kernel, formula, *inputs = FLOWS["masked"]().case(device)
+    before = kernel(*inputs)
+    inputs[2].data.neg_()
+    assert not torch.equal(before[0], kernel(*inputs)[0])
+    torch.testing.assert_close(kernel(*inputs), formula(*inputs))
+
+
+def test_second_derivatives_and_an_empty_batch(device):
+    kernel, formula, x, context, *weights = FLOWS["residual"]().case(device, density=True)
+
+    def score(function):
+        def call(x, *rest):
+            x = x if x.requires_grad else x.requires_grad_()
+            return torch.autograd.grad(function(x, *rest)[1].sum(), x, create_graph=True)
+
+        return torch.enable_grad()(call)
+
+    bridge.check(score(kernel), score(formula), x, context, *weights, grad=True)
+    assert [t.shape for t in kernel(x[:0], context[:0], *weights)] == [(0, 4), (0,)]
+
+
+def test_sampling_finishes_each_unit_once(card):
+    flow = Described(6, 2).made(ZUKO_AFFINE, (14, 21))
+    records = plan.FlowPlans(inverse_of(flow.layers), 6, 2, "float32", card).forward.code[0]
+    made = records[records[:, 0] % 256 == Op.DENSE, 1].sum()
+    assert made == 12 + 18 + 2 * 6  # A seventh of the hidden units is of use to no target.
+
+
+def test_the_order_comes_from_the_masks():
+    (layer,) = inverse_of(Described(4).made(ZUKO_AFFINE, degrees=[3, 1, 2, 1]).layers)
+    assert degrees_of(layer).targets.tolist() == [2, 0, 1, 0]
+
+
+def test_obstacles_name_their_cause():
+    def why(flow, dim, context=0):
+        return obstacle(flow[0], dim, context, torch.float32, torch.device("cpu"))
+
+    wide, cyclic = Described(4).made(ZUKO_AFFINE, (400, 400)).layers, Described(2).lu().layers
+    cyclic[0].head[0].weight.index[:] = np.arange(4).reshape(2, 2)
+    assert why(cyclic, 2) == ""
+    assert "depend on itself" in why(inverse_of(cyclic[:1]), 2)
+    assert "not distinct features among 3" in why(wide, 3)
+    assert "context of size 2" in why(Described(4, 2).made(ZUKO_AFFINE).layers, 4)
+    with bridge.emulate(card="T4"):
+        assert "KiB of shared memory, and the card has 64" in why(wide, 4)
+
+
+def test_bad_tensors_are_refused(device):
+    flow = FLOWS["masked"]()
+    kernel, _, x, context, *weights = flow.case(device)
+    with pytest.raises(ValueError, match=r"5 features and a context of size 3.*\(19, 4\)"):
+        kernel(x[:, :4], context, *weights)
+    with pytest.raises(ValueError, match="changed its size"):
+        kernel(x, context, weights[0][1:], *weights[1:])
+    with pytest.raises(TypeError, match=r"torch\.int64"):
+        kernel(x.long(), context, *weights)
+    with pytest.raises(RuntimeError, match="same device"):
+        kernel(x, context.to("meta"), *weights)
+    with pytest.raises(ValueError, match="context of size 3"):
+        WholeFlow(flow.layers, 5, 3)(x)
+
+
+@gpu
+def test_the_kernels_spill_no_registers(card):
+    plans = plan.FlowPlans(FLOWS["masked spline"]().layers, 3, 2, "float32", card)
+    for each in (plans.forward_plan(1), plans.backward_plan(1), plans.weights_plan(1)[0]):
+        assert_compiles(each.kernel)
+        assert each.kernel.resources.spill_stores == 0
