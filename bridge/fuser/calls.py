@@ -52,6 +52,11 @@ def _names() -> dict[int, str]:
     # torch.nn.functional.
     for name in ("batch_norm", "instance_norm", "adaptive_max_pool1d"):
         names[id(getattr(torch, name))] = f"aten_{name}"
+    for name, function in vars(F).items():
+        if name.endswith(("_loss", "kl_div")) or "cross_entropy" in name:
+            for twin in (getattr(namespace, name, function) for namespace in (torch, nn_functions)):
+                names[id(twin)] = name if twin is function else f"aten_{name}"
+    names[id(torch.linalg.norm)] = "linalg_norm"
     for name in ("adaptive_max_pool2d", "adaptive_max_pool3d"):
         names[id(getattr(nn_functions, name))] = f"aten_{name}"
     return names

@@ -25,6 +25,7 @@ from .calls import (
     written_by,
 )
 from .errors import UnsupportedError
+from .lower.ahead import feeds_chain
 from .lower.layout import dense_like
 from .lower.lazy import Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
 from .lower.reductions import Extremum
@@ -212,7 +213,7 @@ class Planner:
             args = tuple(self._number(node, place, value) for place, value in enumerate(args))
             kwargs = {name: self._number(node, name, value) for name, value in kwargs.items()}
         result = apply_lowering(node, lowering, args, kwargs)
-        if isinstance(result, Extremum) and not _reads_values_only(node):
+        if isinstance(result, Extremum) and result.indices is None and not _reads_values_only(node):
             raise UnsupportedError("its indices are used, and the kernels give none")
         if written_by(node) is not None:
             result = _as_written(result, self._value(first_operand(node)))
@@ -261,6 +262,8 @@ def apply_lowering(node: fx.Node, lowering: Lowering, args: Any, kwargs: Any) ->
         raise UnsupportedError("it changes a tensor's shape in place")
     if "out" in kwargs and kwargs.pop("out") is not None:
         raise UnsupportedError("it writes to a given tensor")
+    if lowering.looks_ahead:
+        kwargs["feeds_chain"] = feeds_chain(node)
     try:
         inspect.signature(lowering.lower).bind(*call, *args, **kwargs)
     except TypeError as error:
@@ -283,7 +286,7 @@ def _as_written(result: Lazy, target: Lazy) -> Lazy:
     """An in-place result has the dtype and the layout of the tensor that it overwrites."""
     if result is target:
         return result
-    if result.shape != floating(target).shape:
+    if floating(result).shape != floating(target).shape:
         raise ValueError(f"a result of shape {result.shape} does not fit in {target.shape}")
     if target.strides != dense_like(target):
         raise UnsupportedError("it writes in place to a view with gaps")

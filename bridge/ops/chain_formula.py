@@ -19,7 +19,7 @@ from cupy_kernels.reductions.ir.nodes import (
     ancestors,
     dense_strides,
 )
-from cupy_kernels.reductions.ir.pointwise import POINTWISE
+from cupy_kernels.reductions.ir.pointwise import ROWS
 
 # Of the ops that users have defined.
 FORMULAS: dict[str, Callable[..., Tensor]] = {}
@@ -40,8 +40,10 @@ def evaluate(chain: Chain, tensors: Sequence[Tensor], update: bool = True) -> tu
                 values[node] = torch.full((), node.number, dtype=torch.float64, device=device).to(
                     dtype
                 )
+            elif node.op == "position":
+                values[node] = torch.arange(node.numel, dtype=dtype, device=device).view(node.shape)
             else:
-                values[node] = _apply(node, [values[arg] for arg in node.args])
+                values[node] = _apply(node, [values[arg] for arg in node.args]).to(dtype)
     outputs = tuple(_lay_out(values[output.node], output) for output in chain.outputs)
     if update:
         with torch.no_grad():
@@ -93,9 +95,16 @@ def _interleave(x: Tensor, node: Node) -> Tensor:
 
 @functools.cache
 def formula_of(name: str) -> Callable[..., Tensor]:
-    """A row of `POINTWISE` as a function of its operands."""
-    row = POINTWISE[name]
-    return eval(f"lambda {', '.join(row.operands.split())}: {row.formula}", {"F": F})
+    """A row of the pointwise table as a function of its operands."""
+    row, names = ROWS[name], {"F": F, "class_index": _class_index}
+    return eval(f"lambda {', '.join(row.operands.split())}: {row.formula}", names)
+
+
+def _class_index(target: Tensor, classes: float, ignored: float) -> Tensor:
+    """The target, after torch's own check of its range, which a tracer keeps too."""
+    scores = target.new_zeros(()).expand(target.numel(), int(classes))
+    zeros = F.nll_loss(scores, target.flatten().long(), ignore_index=int(ignored), reduction="none")
+    return target + zeros.view(target.shape)
 
 
 def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
@@ -104,7 +113,7 @@ def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
     operands: list[Any] = list(args)
     numbers = [arg.number for arg in node.args[1:] if arg.op in ("constant", "scalar")]
     # torch's power by a number has its own gradient at 0.
-    if POINTWISE[node.function].numbers or (node.function == "pow" and numbers):
+    if ROWS[node.function].numbers or (node.function == "pow" and numbers):
         operands[1:] = numbers
     elif node.function == "mul" and numbers:
         # This overload saves no tensor, so backward can run twice, as it can through torch's mean.

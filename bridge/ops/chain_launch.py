@@ -62,6 +62,7 @@ class Launcher:
         fewer = max(len(from_kept) - 1, 0)
         self._places = {slot: (slot - fewer * (slot >= from_kept.stop), 0) for slot in range(last)}
         self._places |= {slot: (from_kept[0], received[i]) for i, slot in enumerate(from_kept)}
+        self._whole = set(range(last)).difference(from_kept)
         self._new = [(b.shape, b.strides or (), _dtype(b)) for b in plan.buffers[first:last]]
         scratch = [slot for slot in range(last, len(plan.buffers)) if slot not in plan.kept]
         for slots in filter(None, (plan.kept, scratch)):
@@ -98,7 +99,7 @@ class Launcher:
     def _flat(self, arrays: list[Tensor], slot: int) -> Tensor:
         """The memory of a buffer as a contiguous tensor, which is all that a raw pointer takes."""
         buffer, (array, offset) = self.plan.buffers[slot], self._places[slot]
-        if arrays[array].dtype != torch.uint8:
+        if slot in self._whole:
             return arrays[array].as_strided((buffer.span,), (1,))
         return arrays[array][offset : offset + buffer.span * buffer.itemsize].view(_dtype(buffer))
 

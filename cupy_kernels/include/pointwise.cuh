@@ -3,6 +3,7 @@
 // grad0(g, operands...) is g times the derivative by the first operand, grad1 by the second. NaNs,
 // ties and kinks are as in torch. Ops with no grad have their rule in reductions/ir/gradient.py.
 #pragma once
+#include "elementary.cuh"
 #include "numbers.cuh"
 
 namespace ck {
@@ -77,6 +78,7 @@ struct Sub {
 };
 struct Mul {
   CK_OP value(Real a, Real b) { return a * b; }
+  CK_OP identity() { return 1; }
 };
 struct Div {
   CK_OP value(Real a, Real b) { return a / b; }
@@ -113,6 +115,13 @@ struct Pow {
   CK_OP value(Real x, Real e) { return e == 1 ? x : e == 2 ? x * x : e == 3 ? x * x * x : pow(x, e); }
   CK_OP grad0(Real g, Real x, Real e) { return e == 0 ? Real(0) : g * (e * value(x, e - 1)); }
   CK_OP grad1(Real g, Real x, Real e) { return g * (x == 0 && e >= 0 ? 0 : value(x, e) * log(x)); }
+};
+// Exact at both ends.
+struct Lerp {
+  CK_OP value(Real a, Real b, Real w) { return fabs(w) < Real(0.5) ? fma(w, b - a, a) : fma(w - 1, b - a, b); }
+  CK_OP grad0(Real g, Real, Real, Real w) { return g * (1 - w); }
+  CK_OP grad1(Real g, Real, Real, Real w) { return g * w; }
+  CK_OP grad2(Real g, Real a, Real b, Real) { return g * (b - a); }
 };
 
 // Bounds
@@ -156,9 +165,16 @@ struct LeakyRelu {
   CK_OP value(Real x, Real slope) { return x > 0 ? x : x * slope; }
   CK_OP grad0(Real g, Real x, Real slope) { return x > 0 ? g : g * slope; }
 };
+struct Prelu : LeakyRelu {
+  CK_OP grad1(Real g, Real x, Real) { return x > 0 ? 0 : g * x; }
+};
 struct Elu {
   CK_OP value(Real x, Real alpha) { return x > 0 ? x : alpha * expm1(x); }
   CK_OP grad0(Real g, Real x, Real alpha) { return x <= 0 ? g * alpha * exp(x) : g; }
+};
+struct Celu {
+  CK_OP value(Real x, Real alpha) { return x > 0 ? x : alpha * expm1(x * (1 / alpha)); }
+  CK_OP grad0(Real g, Real x, Real alpha) { return x <= 0 ? g * exp(x * (1 / alpha)) : g; }
 };
 struct Sigmoid {
   // Four times the value is never subnormal.
@@ -188,6 +204,10 @@ struct Softplus {
   CK_OP grad0(Real g, Real x, Real beta, Real threshold) {
     return x * beta > threshold ? g : g * Sigmoid::value(x * beta);
   }
+};
+struct Logsigmoid {
+  CK_OP value(Real x) { return fmin(x, Real(0)) - unit_log1p(exp(-fabs(x))); }
+  CK_OP grad0(Real g, Real x) { return g * Sigmoid::value(-x); }
 };
 struct Gelu {
   CK_OP value(Real x) { return x * normal_cdf(x); }
@@ -227,14 +247,101 @@ struct Hardswish {
   CK_OP value(Real x) { return x * Hardsigmoid::value(x); }
   CK_OP grad0(Real g, Real x) { return x <= -3 ? 0 : x < 3 ? g * fma(x, Real(1) / 3, Real(0.5)) : g; }
 };
+struct Hardshrink {
+  CK_OP value(Real x, Real width) { return fabs(x) <= width ? 0 : x; }
+  CK_OP grad0(Real g, Real x, Real width) { return value(x, width) == 0 ? 0 : g; }
+};
+struct Softshrink : Hardshrink {
+  CK_OP value(Real x, Real width) { return x - Clamp::value(x, -width, width); }
+};
+struct Threshold {
+  CK_OP value(Real x, Real limit, Real other) { return x <= limit ? other : x; }
+  CK_OP grad0(Real g, Real x, Real limit, Real) { return x <= limit ? 0 : g; }
+};
+
+// Tests, which give 0 or 1, and choices
+
+struct Equal {
+  CK_OP value(Real a, Real b) { return a == b; }
+};
+struct NotEqual {
+  CK_OP value(Real a, Real b) { return a != b; }
+};
+struct Less {
+  CK_OP value(Real a, Real b) { return a < b; }
+};
+struct LessEqual {
+  CK_OP value(Real a, Real b) { return a <= b; }
+};
+struct Greater {
+  CK_OP value(Real a, Real b) { return a > b; }
+};
+struct GreaterEqual {
+  CK_OP value(Real a, Real b) { return a >= b; }
+};
+struct IsNan {
+  CK_OP value(Real x) { return x != x; }
+};
+struct IsInf {
+  CK_OP value(Real x) { return fabs(x) == infinity<Real>(); }
+};
+struct IsFinite {
+  CK_OP value(Real x) { return fabs(x) < infinity<Real>(); }
+};
+struct Not {
+  CK_OP value(Real x) { return x == 0; }
+};
+struct And {
+  CK_OP value(Real a, Real b) { return a != 0 && b != 0; }
+};
+struct Or {
+  CK_OP value(Real a, Real b) { return a != 0 || b != 0; }
+};
+struct Xor {
+  CK_OP value(Real a, Real b) { return (a != 0) != (b != 0); }
+};
+struct Where {
+  CK_OP value(Real condition, Real then, Real otherwise) { return condition != 0 ? then : otherwise; }
+};
+
+// Parts of losses. As in torch, a failed assertion ends the CUDA context.
+
+struct ClassIndex {
+  CK_OP value(Real target, Real classes, Real ignore_index) {
+    assert(target == ignore_index || (target >= 0 && target < classes));
+    return target;
+  }
+};
+struct BinaryCrossEntropy {
+  CK_OP value(Real probability, Real target) {
+    assert(probability >= 0 && probability <= 1 && target >= 0 && target <= 1);
+    const Real lowest = -100;
+    return (target - 1) * fmax(log1p(-probability), lowest) - target * fmax(log(probability), lowest);
+  }
+  CK_OP grad0(Real g, Real p, Real target) { return g * (p - target) / fmax((1 - p) * p, Real(1e-12)); }
+  CK_OP grad1(Real g, Real p, Real) { return -g * log(p / (1 - p)); }
+};
+// The same from a logit, with a weight for the positive class. No small tail is left to cancel.
+struct LogisticLoss {
+  CK_OP value(Real x, Real target, Real weight) {
+    const Real scale = fma(weight - 1, target, Real(1));
+    return ((1 - target) * x - scale * fmin(x, Real(0))) + scale * unit_log1p(exp(-fabs(x)));
+  }
+  CK_OP grad0(Real g, Real x, Real target, Real weight) {
+    return g * ((1 - target) * Sigmoid::value(x) - weight * target * Sigmoid::value(-x));
+  }
+  CK_OP grad1(Real g, Real x, Real, Real weight) { return -g * fma(weight - 1, Logsigmoid::value(x), x); }
+  CK_OP grad2(Real g, Real x, Real target, Real) { return -g * target * Logsigmoid::value(x); }
+};
+struct Huber {
+  CK_OP value(Real x, Real delta) { return fabs(x) < delta ? x * x / 2 : delta * (fabs(x) - delta / 2); }
+  CK_OP grad0(Real g, Real x, Real delta) { return g * Clamp::value(x, -delta, delta); }
+};
 
 // Ops that only the generator and gradient.py use
 
 template <class T> struct RoundTo {
   CK_OP value(Real x) { return Real(T(x)); }
-};
-struct Equal {
-  CK_OP value(Real a, Real b) { return a == b; }
 };
 // `then` where a and b are equal or both NaN, and `otherwise` elsewhere.
 struct WhereSame {

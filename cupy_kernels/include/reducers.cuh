@@ -34,8 +34,42 @@ template <class Op> struct Fold {
 };
 
 using Sum = Fold<op::Add>;
+using Prod = Fold<op::Mul>;
 using Max = Fold<op::Maximum>;
 using Min = Fold<op::Minimum>;
+
+// The position of the first of the largest elements, or with a SIGN of -1 of the smallest. A NaN
+// beats any number. It takes each element's position as a second operand.
+template <int SIGN> struct Winner {
+  static constexpr int SIZE = 2;
+  enum { BEST, POSITION };
+  Real word[SIZE];
+
+  CK_STEP Winner empty() { return {{-infinity<Real>(), infinity<Real>()}}; }
+
+  CK_STEP Winner merge(Winner a, Winner b) {
+    const Real first = a.word[BEST], second = b.word[BEST];
+    const bool is_tie = first == second || (first != first && second != second);
+    const bool a_wins = is_tie ? a.word[POSITION] < b.word[POSITION] : first > second || first != first;
+    return {{a_wins ? first : second, a_wins ? a.word[POSITION] : b.word[POSITION]}};
+  }
+
+  template <int N> CK_STEP Winner of(const Real (&x)[N], const Real (&position)[N], int count) {
+    Winner result = empty();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < count) result = merge(result, {{SIGN > 0 ? x[i] : -x[i], position[i]}});
+    }
+    return result;
+  }
+
+  struct Value {
+    CK_STEP Real value(Winner state) { return state.word[POSITION]; }
+  };
+};
+
+using Argmax = Winner<1>;
+using Argmin = Winner<-1>;
 
 // Count, mean and sum of squared deviations, merged as by Chan, Golub and LeVeque: nothing cancels
 // when the mean is large beside the spread.

@@ -40,17 +40,18 @@ template <class Reducer, Along ALONG> struct Reduction {
   }
 
   // The whole reduction, where one tile covers it.
-  template <class Source>
-  __device__ __forceinline__ Reduction(const Tile& tile, const Source& values) {
+  template <class... Source>
+  __device__ __forceinline__ Reduction(const Tile& tile, const Source&... values) {
 #pragma unroll
-    for (int line = 0; line < LINES; ++line) state[line] = of_line(tile, values, line);
+    for (int line = 0; line < LINES; ++line) state[line] = of_line(tile, line, values...);
     merge_threads();
   }
 
-  template <class Source> __device__ __forceinline__ void take(const Tile& tile, const Source& values) {
+  template <class... Source>
+  __device__ __forceinline__ void take(const Tile& tile, const Source&... values) {
 #pragma unroll
     for (int line = 0; line < LINES; ++line) {
-      state[line] = Reducer::merge(state[line], of_line(tile, values, line));
+      state[line] = Reducer::merge(state[line], of_line(tile, line, values...));
     }
   }
 
@@ -97,11 +98,16 @@ template <class Reducer, Along ALONG> struct Reduction {
   }
 
   template <class Source>
-  static __device__ __forceinline__ Reducer of_line(const Tile& tile, const Source& values, int line) {
-    Real elements[LENGTH];
+  static __device__ __forceinline__ Values<1, LENGTH> elements(const Source& values, int line) {
+    Values<1, LENGTH> result;
 #pragma unroll
-    for (int i = 0; i < LENGTH; ++i) elements[i] = element(values, line, i);
-    return Reducer::of(elements, tile.count<ALONG>());
+    for (int i = 0; i < LENGTH; ++i) result.item[0][i] = element(values, line, i);
+    return result;
+  }
+
+  template <class... Source>
+  static __device__ __forceinline__ Reducer of_line(const Tile& tile, int line, const Source&... values) {
+    return Reducer::of(elements(values, line).item[0]..., tile.count<ALONG>());
   }
 
   __device__ __forceinline__ void merge_warps_along_x() {
@@ -154,9 +160,8 @@ template <int I> struct Word {
 
 // A reduction over dims of size one, as a pointwise op.
 template <class Reducer, class Finish> struct Alone {
-  static __device__ __forceinline__ Real value(Real x) {
-    const Real elements[1] = {x};
-    return Finish::value(Reducer::of(elements, 1));
+  template <class... Operand> static __device__ __forceinline__ Real value(Operand... x) {
+    return Finish::value(Reducer::of(Values<1, 1>{{{x}}}.item[0]..., 1));
   }
 };
 

@@ -85,11 +85,15 @@ def test_second_input_in_another_layout(device):
 
 
 NUMBERS = {"hardtanh": (-1.0, 3.0), "leaky_relu": (0.2,), "elu": (1.5,), "softplus": (2.0, 6.0)}
+NUMBERS |= {"celu": (1.5,), "hardshrink": (1.0,), "softshrink": (1.0,), "threshold": (1.0, 2.0)}
+POSITIVE = {(name, 0) for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow")}
 
 
 def in_torch(name, *operands):
     if name == "gelu_tanh":
         return F.gelu(*operands, approximate="tanh")
+    if name == "prelu":
+        return F.prelu(operands[0][None], operands[1])[0]
     return (getattr(torch, name, None) or getattr(F, name))(*operands)
 
 
@@ -122,8 +126,9 @@ def compare_every_op(tensors):
 def test_every_pointwise_op(device):
     def make(name, position):
         x = 3 * torch.randn(301, device=device)
-        is_positive = name in ("log", "sqrt", "rsqrt", "pow") and position == 0
-        return x.abs() + 0.1 if is_positive else x
+        if name in ("asin", "acos", "atanh", "erfinv", "acosh"):
+            return x.abs() + 1.1 if name == "acosh" else 0.99 * x.sin()
+        return x.abs() + 0.1 if (name, position) in POSITIVE | {("xlogy", 1)} else x
 
     compare_every_op(operands_of_every_op(make))
 

@@ -1,5 +1,33 @@
 """The lowerings of torch's operations. Importing them fills `table.LOWERINGS`."""
 
-from . import convs, defined, norms, passing, pointwise, pools, reductions, views
+from . import (
+    composite,
+    constants,
+    convs,
+    defined,
+    losses,
+    masks,
+    norms,
+    passing,
+    pointwise,
+    pools,
+    reductions,
+    vector_norms,
+    views,
+)
 
-__all__ = ["convs", "defined", "norms", "passing", "pointwise", "pools", "reductions", "views"]
+__all__ = [
+    "composite",
+    "constants",
+    "convs",
+    "defined",
+    "losses",
+    "masks",
+    "norms",
+    "passing",
+    "pointwise",
+    "pools",
+    "reductions",
+    "vector_norms",
+    "views",
+]

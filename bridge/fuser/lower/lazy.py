@@ -18,6 +18,9 @@ from ..errors import UnsupportedError
 from ..signature import geometry
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# A chain holds integers as floating-point numbers, and float32 tells them all apart up to here.
+LARGEST_INTEGER = 2**24 - 1
 
 
 class Role(enum.Enum):
@@ -62,6 +65,7 @@ class Lazy:
         writes: the operands that computing it changes, such as running statistics.
         forced: it is computed even if unused, since it writes or draws random numbers.
         copies: it only moves its operands' elements, so it may as well do so in a narrower dtype.
+        autocasts: autocast converts its first operand, which a chain may as well do.
         exposed: it may change before backward, so a chain that reads it then must copy it.
         label, reason: for `explain`: what it is, and why it stays in torch.
     """
@@ -78,6 +82,7 @@ class Lazy:
     writes: tuple["Lazy", ...] = ()
     forced: bool = False
     copies: bool = False
+    autocasts: bool = False
     exposed: bool = False
     label: str = ""
     reason: str = ""
@@ -115,10 +120,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def floating(value: Any) -> Lazy:
-    """`value`, if it is a tensor that kernels can read."""
+    """`value`, if it is a floating-point tensor that kernels can read."""
+    if readable(value).dtype not in FLOATS:
+        raise UnsupportedError(f"the kernels do not take {value.dtype}")
+    return value
+
+
+def readable(value: Any) -> Lazy:
+    """`value`, if it is a tensor that kernels can read. They may round an integer."""
     if not isinstance(value, Lazy):
         raise UnsupportedError(f"it takes a {type(value).__name__} where a tensor is expected")
-    if value.dtype not in FLOATS:
+    if value.dtype not in (*FLOATS, *INTEGERS, torch.bool):
         raise UnsupportedError(f"the kernels do not take {value.dtype}")
     if value.device.type not in ("cuda", "cpu"):
         raise UnsupportedError(f"the kernels do not run on {value.device}")
@@ -149,12 +161,16 @@ def fused(
     operands: Sequence[Lazy],
     dtype: torch.dtype,
     strides: Callable[[Shape], Shape],
+    any_dtype: bool = False,
 ) -> Lazy:
-    """A value that a chain computes; `strides` gives eager's strides for its shape."""
-    devices = {floating(x).device for x in operands}
+    """A value that a chain computes; `strides` gives eager's strides for its shape.
+
+    With `any_dtype`, the caller vouches that integers come to no harm in floating point.
+    """
+    devices = {(readable if any_dtype else floating)(x).device for x in operands}
     if len(devices) > 1:
         raise UnsupportedError("its tensors are on several devices")
-    if dtype not in FLOATS:
+    if dtype not in FLOATS and not (any_dtype and dtype in (*INTEGERS, torch.bool)):
         raise UnsupportedError(f"the kernels do not give {dtype}")
     shape = shape_of(build, operands)
     _check_rank(shape)

@@ -1,4 +1,4 @@
-"""Arithmetic and activations, and the constants that serve as their operands."""
+"""Arithmetic, comparisons and activations."""
 
 import dataclasses
 import functools
@@ -13,13 +13,26 @@ from torch import Tensor
 
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, broadcast_shapes, dense_strides
-from cupy_kernels.reductions.ir.pointwise import POINTWISE
+from cupy_kernels.reductions.ir.pointwise import POINTWISE, ROWS, TESTS
 
 from ..errors import UnsupportedError
 from .layout import autocast_dtype, dense_like, eager_result, pointwise_strides
-from .lazy import FLOATS, VARYING, Lazy, Role, VaryingFloat, floating, fused, operand
+from .lazy import (
+    FLOATS,
+    INTEGERS,
+    LARGEST_INTEGER,
+    VARYING,
+    Lazy,
+    Role,
+    VaryingFloat,
+    VaryingInt,
+    dtype_name,
+    floating,
+    fused,
+    operand,
+)
 from .table import lowers
-from .views import cast
+from .views import cast, part
 
 Operand = Lazy | float
 
@@ -29,7 +42,11 @@ _PROTOTYPES: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": F.softplus,
 }
 # These compare in the result's dtype, which decides who gets the gradient at a bound.
-_COMPARING = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum")
+_COMPARING = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum", *TESTS)
+# These jump. They round a half-precision operand first, and so agree with a stored copy of it.
+_JUMPING = ("floor", "ceil", "round", "trunc", "frac", "fmod", "remainder", *TESTS)
+# To torch, a number among the operands of these is a 0-d tensor.
+_BINARY = ("add", "sub", "mul", "div", "fmod", "remainder", "where", *TESTS)
 
 
 def pointwise(name: str, *operands: Operand) -> Lazy:
@@ -38,13 +55,13 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
     if not tensors or not all(isinstance(x, (Lazy, numbers.Real)) for x in operands):
         raise UnsupportedError("an operand is neither a tensor nor a real number")
     shape = broadcast_shapes(*(x.shape for x in tensors))
-    dtype = _promoted(tensors)
+    dtype = _promoted(name, operands[1:] if name == "where" else operands)
     device = max(tensors, key=lambda x: (x.ndim > 0, x.device.type != "cpu")).device
     variables = [x for x in tensors if x.number is None]
     if not variables or broadcast_shapes(*(x.shape for x in variables)) != shape:
         variables = tensors
     inputs = [_readable(x, _read_as(x, name, operands, dtype, device), device) for x in variables]
-    if name in _COMPARING:
+    if name in _COMPARING and dtype in FLOATS:
         operands = tuple(x if x in variables else _rounded(x, dtype) for x in operands)
         inputs = [_narrowed(x, dtype) for x in inputs]
     if autocast_dtype(device) and (prototype := _prototype(name)):
@@ -53,15 +70,19 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
 
     def build(builder: Builder, *nodes: Node) -> Node:
         given = dict(zip(variables, nodes, strict=True))
+        for x in variables if name in _JUMPING else ():
+            if x.build and x.dtype in (torch.float16, torch.bfloat16):
+                given[x] = builder.cast(given[x], dtype_name(x.dtype))
         values = [given.get(x, x.number) if isinstance(x, Lazy) else x for x in operands]
         return builder.pointwise(
             name,
             *(x if isinstance(x, Node) else operand(builder, x) for x in values),  # type: ignore[arg-type]
         )
 
-    has_number = name in ("add", "sub", "mul", "div") and len(tensors) < len(operands)
+    has_number = name in _BINARY and len(tensors) < len(operands)
     strides = functools.partial(pointwise_strides, operands=tensors, has_number=has_number)
-    return fused(Role.POINTWISE, build, inputs, dtype, strides)
+    result = torch.bool if name in TESTS else dtype
+    return fused(Role.POINTWISE, build, inputs, result, strides, any_dtype=True)
 
 
 def _read_as(
@@ -81,7 +102,8 @@ def _rounded(x: Operand, dtype: torch.dtype) -> Operand:
 
 
 def _narrowed(x: Lazy, dtype: torch.dtype) -> Lazy:
-    return x if torch.promote_types(x.dtype, dtype) == dtype else cast(x, dtype)
+    fits = torch.promote_types(x.dtype, dtype) == dtype and x.dtype not in INTEGERS
+    return x if fits else cast(x, dtype)
 
 
 def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:
@@ -89,26 +111,41 @@ def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:
     return _PROTOTYPES.get(name) or (getattr(torch, name, None) if is_unary else None)
 
 
-def _promoted(tensors: list[Lazy]) -> torch.dtype:
+def _promoted(name: str, operands: Sequence[Operand]) -> torch.dtype:
     """As in torch, a 0-d tensor has a say only if no floating tensor has dims."""
-    floats = [x for x in tensors if x.dtype in FLOATS]
-    if not floats or any(x.dtype.is_complex for x in tensors):
-        raise UnsupportedError(f"the kernels do not take {tensors[0].dtype}")
-    deciding = [x for x in floats if x.ndim] or floats
-    return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
+    tensors = [x for x in operands if isinstance(x, Lazy)]
+    if name == "sub" and any(x.dtype == torch.bool for x in tensors):
+        raise ValueError("torch does not subtract masks")
+    if floats := [x for x in tensors if x.dtype in FLOATS]:
+        deciding = [x for x in floats if x.ndim] or floats
+        return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
+    if name == "div" or (name in _BINARY and any(isinstance(x, float) for x in operands)):
+        return torch.get_default_dtype()
+    if name in TESTS and _compare_exactly(operands):
+        return torch.int64
+    raise UnsupportedError("the kernels do no arithmetic on integers")
+
+
+def _compare_exactly(integers: Sequence[Operand]) -> bool:
+    """Rounding keeps an integer on its side of a small one. torch wraps a number to fit a dtype."""
+    dtypes = [x.dtype for x in integers if isinstance(x, Lazy) and x.dtype != torch.bool]
+    if len(dtypes) != 1 or dtypes[0] not in INTEGERS:
+        return not dtypes
+    limits = torch.iinfo(dtypes[0])
+    low, high = max(limits.min, -LARGEST_INTEGER), min(limits.max, LARGEST_INTEGER)
+    return all(isinstance(x, Lazy) or low <= x <= high for x in integers)
 
 
 def _readable(x: Lazy, dtype: torch.dtype, device: torch.device) -> Lazy:
-    """x as kernels can read it: torch lets a mask, or a 0-d CPU tensor, join a CUDA operation."""
-    is_stray = x.device != device and x.device.type == "cpu" and not x.ndim
-    if x.dtype in FLOATS and not is_stray:
+    """x as kernels can read it: torch lets a 0-d CPU tensor join a CUDA operation."""
+    if x.device == device:
         return x
-    if x.device != device and not is_stray:
+    if x.device.type != "cpu" or x.ndim or x.dtype.is_complex:
         raise UnsupportedError("its tensors are on several devices")
-    dtype = x.dtype if x.dtype in FLOATS else dtype
+    dtype = x.dtype if x.dtype in (*FLOATS, torch.bool) else dtype
 
     def convert(tensor: Tensor) -> Tensor:
-        if is_stray and type(tensor) is Tensor and not tensor.requires_grad:
+        if type(tensor) is Tensor and not tensor.requires_grad:
             return torch.full((), tensor.item(), dtype=dtype, device=device)  # Copies nothing.
         return tensor.to(device, dtype)
 
@@ -119,26 +156,28 @@ def _readable(x: Lazy, dtype: torch.dtype, device: torch.device) -> Lazy:
 
 
 def _register_row(name: str) -> None:
-    row, kind = POINTWISE[name], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    row, kind = ROWS[name], inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(operand, kind) for operand in row.operands.split()]
     signature = inspect.Signature([*parameters, inspect.Parameter("inplace", kind, default=False)])
 
     def lower(*args: Operand, **kwargs: Operand) -> Lazy:
         operands = signature.bind(*args, **kwargs).args[: row.arity]
-        return pointwise(name, *(map(floating, operands) if row.arity == 1 else operands))
+        return pointwise(name, *operands)
 
     lower.__signature__ = signature  # type: ignore[attr-defined]
     lowers(*row.torch_names.split())(lower)
 
 
-for _name in POINTWISE:
+for _name in POINTWISE | TESTS:
     _register_row(_name)
 
 
 def _scaled(x: Operand, alpha: float) -> Operand:
     if alpha == 1:
         return x
-    return pointwise("mul", x, alpha) if isinstance(x, Lazy) else VaryingFloat(x * alpha)
+    if isinstance(x, Lazy):
+        return pointwise("mul", floating(x), alpha)
+    return VaryingFloat(x * alpha) if isinstance(x * alpha, float) else VaryingInt(x * alpha)
 
 
 @lowers("add", "radd")
@@ -181,6 +220,11 @@ def power(input: Operand, exponent: Operand) -> Lazy:
 @lowers("rpow")
 def rpow(input: Operand, other: Operand) -> Lazy:
     return power(other, input)
+
+
+@lowers("rmod")
+def rmod(input: Operand, other: Operand) -> Lazy:
+    return pointwise("remainder", other, input)
 
 
 @lowers("square")
@@ -247,71 +291,35 @@ def gelu(input: Lazy, approximate: str = "none") -> Lazy:
     return _activation({"none": "gelu", "tanh": "gelu_tanh"}[approximate], input)
 
 
-def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any) -> Lazy:
-    """A tensor full of `value`. It is made only if something other than a pointwise op reads it."""
-    if not isinstance(value, numbers.Real):
-        raise UnsupportedError("only a tensor of one repeated number can be a kernel's constant")
-    dtype = dtype or (like.dtype if like else torch.tensor(value, device="cpu").dtype)
-    device = torch.empty(0, device=like.device if like and device is None else device).device
-    rounded = torch.tensor(value, dtype=dtype, device="cpu").item()
-    is_alike = like is not None and shape is None
-    shape, strides = (like.shape, dense_like(like)) if like and is_alike else (shape, None)
-    shape = tuple(shape)
-    strides = strides or dense_strides(shape)
-    return Lazy(
-        shape,
-        dtype,
-        device,
-        strides,
-        Role.TORCH,
-        call=lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(rounded),
-        number=VaryingFloat(rounded) if isinstance(value, VARYING) else rounded,
-        reason="it makes a constant",
-    )
+@lowers("celu")
+def celu(input: Lazy, alpha: float = 1.0, inplace: bool = False) -> Lazy:
+    if alpha == 0:
+        raise ValueError("alpha cannot be 0 for CELU")
+    return _activation("celu", input, alpha)
 
 
-def _literal(data: Any, like: Lazy | None, dtype: Any, device: Any) -> Lazy:
-    shape: tuple[int, ...] = ()
-    while isinstance(data, (list, tuple)) and len(data) == 1:
-        data, shape = data[0], (*shape, 1)
-    return _constant(data, like, shape, dtype, device)
+@lowers("threshold")
+def threshold(input: Lazy, threshold: float, value: float, inplace: bool = False) -> Lazy:
+    return _activation("threshold", input, threshold, value)
 
 
-@lowers("tensor", "scalar_tensor")
-def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
-    return _literal(data, None, dtype, device)
+@lowers("hardshrink")
+def hardshrink(input: Lazy, lambd: float = 0.5) -> Lazy:
+    if lambd < 0:
+        raise UnsupportedError("a negative width is torch's to judge")
+    return _activation("hardshrink", input, lambd)
 
 
-@lowers("new_tensor")
-def new_tensor(input: Lazy, data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
-    return _literal(data, input, dtype, device)
+@lowers("softshrink")
+def softshrink(input: Lazy, lambd: float = 0.5) -> Lazy:
+    if not 0 <= lambd <= torch.finfo(floating(input).dtype).max:
+        raise ValueError(f"lambda is out of range: {lambd}")
+    return _activation("softshrink", input, lambd)
 
 
-@lowers("full")
-def full(size: Any, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
-    return _constant(fill_value, None, size, dtype, device)
-
-
-@lowers("new_full")
-def new_full(
-    input: Lazy, size: Any, fill_value: float, dtype: Any = None, device: Any = None
-) -> Lazy:
-    return _constant(fill_value, input, size, dtype, device)
-
-
-@lowers("full_like")
-def full_like(input: Lazy, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
-    return _constant(fill_value, input, None, dtype, device)
-
-
-def _register_fill(name: str, value: float) -> None:
-    def sizes(size: tuple[Any, ...]) -> Any:
-        return size[0] if len(size) == 1 and not isinstance(size[0], int) else size
-
-    lowers(name)(lambda *size, **options: full(sizes(size), value, **options))
-    lowers(f"new_{name}")(lambda x, *size, **options: new_full(x, sizes(size), value, **options))
-    lowers(f"{name}_like")(lambda input, **options: full_like(input, value, **options))
-
-
-_register_fill("zeros", 0.0)
-_register_fill("ones", 1.0)
+@lowers("glu")
+def glu(input: Lazy, dim: int = -1) -> Lazy:
+    if floating(input).shape[dim] % 2:
+        raise ValueError(f"dim {dim} of shape {input.shape} cannot be halved")
+    value, gate = part(Tensor.chunk, input, 2, int(dim))
+    return pointwise("mul", value, pointwise("sigmoid", gate))

@@ -1,6 +1,7 @@
 """Reductions along any dims, and softmax."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from cupy_kernels.reductions.ir.nodes import REDUCERS, Node, Shape
 
 from ..errors import UnsupportedError
 from .layout import Prototype, eager_result
-from .lazy import Lazy, Role, floating, fused
+from .lazy import LARGEST_INTEGER, Lazy, Role, floating, fused, readable
 from .pointwise import pointwise
-from .table import lowers
+from .table import Kind, lowers
 from .views import cast
 
 Reduce = Callable[[Builder, Node, Shape], Node]
@@ -32,10 +33,10 @@ _OWN_PROTOTYPES = {
 
 
 class Extremum(NamedTuple):
-    """The result of ``max(dim)``, when the graph never reads its indices."""
+    """The result of ``max(dim)``, where a pool or a very long dim gives no indices."""
 
     values: Lazy
-    indices: None = None
+    indices: Lazy | None = None
 
 
 @functools.cache
@@ -50,20 +51,32 @@ def _prototype(name: str, dims: Shape, keepdim: bool) -> Prototype:
 
 
 def _reduction(
-    name: str, reduce: Reduce, x: Lazy, dim: Any, keepdim: bool, dtype: torch.dtype | None = None
+    name: str,
+    reduce: Reduce,
+    x: Lazy,
+    dim: Any,
+    keepdim: bool,
+    dtype: torch.dtype | None = None,
+    gives: torch.dtype | None = None,
 ) -> Lazy:
-    x = floating(x) if dtype is None else cast(x, dtype)
+    """x is read as `dtype`. With `gives`, the result is a count, a position or a mask."""
+    x = x if gives else floating(x if dtype is None else cast(x, dtype))
     every = dim is None or (not isinstance(dim, int) and len(dim) == 0)
     dims = normalize_dims(range(x.ndim) if every else dim, x.ndim)
-    if name in ("amax", "amin", "max", "min") and any(x.shape[dim] == 0 for dim in dims):
+    count = math.prod(x.shape[dim] for dim in dims)
+    if name in ("amax", "amin", "max", "min", "argmax", "argmin") and not count:
         raise IndexError(f"{name} of an empty dim has no value")
+    if gives == torch.int64 and count > LARGEST_INTEGER:
+        raise UnsupportedError(f"the kernels cannot count to {count}")
 
     def build(builder: Builder, node: Node) -> Node:
         result = reduce(builder, node, dims)
         return result if keepdim else builder.squeeze(result, dims)
 
     eager = eager_result(_prototype(name, dims, keepdim), x)
-    return fused(Role.STAGE, build, [x], dtype or eager.dtype, eager.strides)
+    return fused(
+        Role.STAGE, build, [x], gives or dtype or eager.dtype, eager.strides, any_dtype=True
+    )
 
 
 def _plain(reducer: str) -> Reduce:
@@ -73,29 +86,67 @@ def _plain(reducer: str) -> Reduce:
 def _register(name: str, reduce: Reduce) -> None:
     @lowers(name)
     def lower(input: Lazy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Lazy:
-        return _reduction(name, reduce, input, dim, keepdim, dtype)
+        counts = name == "sum" and dtype is None and readable(input).dtype == torch.bool
+        return _reduction(name, reduce, input, dim, keepdim, dtype, torch.int64 if counts else None)
 
 
 # A reducer with one result needs no more than its row in REDUCERS.
 for _name, _reducer in REDUCERS.items():
-    if _reducer.results == ("value",):
+    if _reducer.results == ("value",) and not _reducer.gives_position:
         _register(_name, _plain(_name))
 _register("mean", Builder.mean)
 _register("logsumexp", Builder.logsumexp)
 
 
+def _register_quantifier(name: str, counted: str, verdict: str) -> None:
+    """The verdict compares the number of elements that are, or are not, zero with zero."""
+
+    def reduce(builder: Builder, node: Node, dims: Shape) -> Node:
+        count = builder.reduce("sum", builder.pointwise(counted, node, 0), dims)
+        return builder.pointwise(verdict, count, 0)
+
+    @lowers(name)
+    def lower(input: Lazy, dim: Any = None, keepdim: bool = False) -> Lazy:
+        if readable(input).dtype == torch.uint8 or dim in ((), []):
+            raise UnsupportedError("the kernels lack this form of it")
+        return _reduction(name, reduce, input, dim, keepdim, gives=torch.bool)
+
+
+_register_quantifier("any", "ne", "ne")
+_register_quantifier("all", "eq", "eq")
+
+
 def _register_extremum(name: str) -> None:
+    @lowers(f"arg{name}")
+    def position(input: Lazy, dim: Any = None, keepdim: bool = False) -> Lazy:
+        reducer = f"arg{name}"
+        return _reduction(
+            reducer, _plain(reducer), floating(input), dim, keepdim, gives=torch.int64
+        )
+
     @lowers(name)
     def lower(input: Lazy, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
         if isinstance(dim, Lazy) or other is not None:
             return pointwise(f"{name}imum", input, floating(dim or other))
         if dim is None:  # Over all elements, ties share the gradient.
             return _reduction(f"a{name}", _plain(f"{name}_all"), input, None, False)
-        return Extremum(_reduction(name, _plain(name), input, int(dim), keepdim))
+        values = _reduction(name, _plain(name), input, int(dim), keepdim)
+        if input.ndim and input.shape[dim] > LARGEST_INTEGER:
+            return Extremum(values)
+        indices = position(input, int(dim), keepdim)
+        indices.strides = values.strides
+        return Extremum(values, indices)
 
 
 _register_extremum("max")
 _register_extremum("min")
+
+
+@lowers("indices", kind=Kind.VIEW)
+def indices(input: Any, *_: Any) -> Lazy:
+    if not isinstance(input, Extremum) or input.indices is None:
+        raise UnsupportedError("it reads a sparse tensor")
+    return input.indices
 
 
 @lowers("var")

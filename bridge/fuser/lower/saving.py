@@ -18,6 +18,11 @@ _SAVE_ALL = frozenset(
     | {"hardtanh", "relu6", "clamp", "clamp_min", "clamp_max", "abs", "log", "pow", "square"}
     | {"minimum", "maximum", "amin", "amax", "var", "std", "var_mean", "logsumexp"}
     | {"layer_norm", "rms_norm", "_weight_norm"}
+    | {"sin", "cos", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "atan2"}
+    | {"log2", "log10", "log1p", "erf", "erfc", "erfinv", "logsigmoid", "celu", "prelu", "glu"}
+    | {"hardshrink", "softshrink", "softsign", "prod", "norm", "vector_norm", "linalg_norm"}
+    | {"normalize", "mse_loss", "huber_loss", "binary_cross_entropy", "nll_loss"}
+    | {"binary_cross_entropy_with_logits"}
 )
 # How many of their first arguments these save. The bias comes after them.
 _SAVE_FIRST = {"batch_norm": 4, "instance_norm": 1, "group_norm": 3}
@@ -93,6 +98,10 @@ def _saves(user: fx.Node, node: fx.Node) -> bool:
         return False  # A global one is a mean.
     if name == "rms_norm" and ours.device.type == "cpu" and ours.dtype.itemsize == 2:
         return False  # There it starts with a cast.
+    if name in ("where", "masked_fill", "cross_entropy"):
+        return (
+            not ours.dtype.is_floating_point and node in user.args[:2]
+        )  # The mask, or the classes.
     if name == "linear":
         return _saves_factor(user, node) and theirs.dtype == ours.dtype
     is_product = name_of(user).startswith("conv")

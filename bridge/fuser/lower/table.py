@@ -26,23 +26,29 @@ class Kind(enum.Enum):
 
 
 class Lowering(NamedTuple):
-    """A lowering. With `takes_call`, its first argument is the torch function that was called."""
+    """A lowering.
+
+    Attributes:
+        takes_call: its first argument is the torch function that was called.
+        looks_ahead: its keyword `feeds_chain` tells whether only chains read the result.
+    """
 
     lower: Callable[..., Any]
     kind: Kind
     takes_call: bool
+    looks_ahead: bool = False
 
 
 LOWERINGS: dict[str, Lowering] = {}
 
 
 def lowers(
-    *names: str, kind: Kind = Kind.FUSED, takes_call: bool = False
+    *names: str, kind: Kind = Kind.FUSED, takes_call: bool = False, looks_ahead: bool = False
 ) -> Callable[[Function], Function]:
     """Register a lowering under torch's names for the operation."""
 
     def register(lower: Function) -> Function:
-        LOWERINGS.update(dict.fromkeys(names, Lowering(lower, kind, takes_call)))
+        LOWERINGS.update(dict.fromkeys(names, Lowering(lower, kind, takes_call, looks_ahead)))
         return lower
 
     return register

@@ -13,7 +13,7 @@ from cupy_kernels.reductions.ir.nodes import Node
 
 from ..errors import UnsupportedError
 from .layout import dense_like
-from .lazy import FLOATS, Lazy, Role, dtype_name, floating, fused
+from .lazy import FLOATS, Lazy, Role, dtype_name, floating, fused, readable
 from .table import Kind, lowers
 
 Call = Callable[..., Any]
@@ -31,7 +31,7 @@ def _bind(call: Call, x: Any, args: Any, kwargs: Any) -> Callable[[Tensor], Any]
 def _view(x: Lazy, result: Tensor, replay: Call, build: Build | None) -> Lazy:
     if result.dtype != x.dtype:
         raise UnsupportedError("it reads the bits as another dtype")
-    in_chains = x.dtype in FLOATS and x.device.type in ("cuda", "cpu")
+    in_chains = x.dtype in (*FLOATS, torch.bool) and x.device.type in ("cuda", "cpu")
     view = Lazy(tuple(result.shape), x.dtype, x.device, result.stride(), Role.VIEW, (x,))
     view.build, view.call, view.number = build if in_chains else None, replay, x.number
     return view
@@ -135,19 +135,23 @@ def values(input: Any, *_: Any) -> Lazy:
 
 def cast(x: Lazy, dtype: torch.dtype) -> Lazy:
     """x in `dtype`."""
-    return x if floating(x).dtype == dtype else _copy(x, dtype, torch.preserve_format)
+    return x if readable(x).dtype == dtype else _copy(x, dtype, torch.preserve_format)
 
 
 def _copy(x: Lazy, dtype: torch.dtype, memory_format: torch.memory_format) -> Lazy:
-    strides = dense_like(floating(x))
+    strides = dense_like(readable(x))
+    if dtype not in FLOATS and torch.bool not in (x.dtype, dtype):
+        raise UnsupportedError(f"the kernels do not give {dtype}")
     if memory_format != torch.preserve_format:
         strides = torch.empty(x.shape, device="meta", memory_format=memory_format).stride()
 
     def build(builder: Builder, node: Node) -> Node:
+        if dtype not in FLOATS:
+            return builder.pointwise("ne", node, 0)
         is_exact = dtype == x.dtype or (dtype == torch.float32 and x.dtype != torch.float64)
         return node if is_exact else builder.cast(node, dtype_name(dtype))
 
-    result = fused(Role.POINTWISE, build, [x], dtype, lambda _: strides)
+    result = fused(Role.POINTWISE, build, [x], dtype, lambda _: strides, any_dtype=True)
     if x.number is not None:
         result.number = torch.tensor(x.number, dtype=dtype, device="cpu").item()
     return result
@@ -195,6 +199,6 @@ def _register_cast(name: str) -> None:
         return to(input, getattr(torch, name), memory_format=memory_format)
 
 
-for _name in ("float", "double", "half", "bfloat16"):
+for _name in ("float", "double", "half", "bfloat16", "bool"):
     _register_cast(_name)
 lowers("pos", "positive", kind=Kind.VIEW)(lambda input: floating(input))

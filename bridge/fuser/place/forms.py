@@ -78,6 +78,7 @@ class Forms:
         ):
             return any_layout(operand)
         takes_own_dtype = user.copies or user.role is Role.CONV
+        takes_own_dtype |= user.autocasts and operand is user.operands[0]
         dtype = self._written[user].dtype if takes_own_dtype else operand.dtype
         if user in self._moved:
             return Form(dtype, channels_last(operand.shape))

@@ -18,7 +18,7 @@ from .nodes import (
     broadcast_shapes,
     is_dense,
 )
-from .pointwise import DEFINED, POINTWISE
+from .pointwise import POINTWISE, ROWS
 
 Operand = Node | float
 Dims = int | Iterable[int]
@@ -62,16 +62,13 @@ class Builder:
         """The chain from all inputs, in the order of their making, to `outputs`."""
         chain = Chain(tuple(self.inputs), tuple(outputs), tuple(updates), tuple(counters))
         for node, dtype, strides in chain.outputs:
-            if dtype not in FLOAT_DTYPES:
-                raise TypeError(f"an output must be one of {FLOAT_DTYPES}, not {dtype}")
+            if node.op == "input" and "int" in node.dtype and "int" in dtype:
+                raise TypeError(f"a chain computes in floating point, so cannot copy {node.dtype}")
             if strides is not None and not is_dense(node.shape, strides):
                 raise ValueError(f"strides {strides} overlap or leave gaps in shape {node.shape}")
         for target, node in chain.updates:
             if target.op != "input" or target.shape != node.shape:
                 raise ValueError(f"an update needs an input of shape {node.shape}, not {target}")
-        for node in chain.nodes:
-            if node.op == "input" and node.dtype not in FLOAT_DTYPES:
-                raise TypeError(f"an input must be one of {FLOAT_DTYPES}, not {node.dtype}")
         return chain
 
     # Primitives
@@ -92,7 +89,7 @@ class Builder:
 
     def pointwise(self, name: str, *operands: Operand) -> Node:
         """An op of `POINTWISE` on nodes and numbers."""
-        if (row := POINTWISE.get(name) or DEFINED.get(name)) is None:
+        if (row := ROWS.get(name)) is None:
             raise ValueError(f"unknown pointwise op {name!r}; there are {', '.join(POINTWISE)}")
         if len(operands) != row.arity:
             raise TypeError(f"{name} takes {row.arity} operands, but got {len(operands)}")
@@ -111,7 +108,12 @@ class Builder:
             raise ValueError(f"unknown reducer {reducer!r} with result {result!r}")
         reduced = normalize_dims(dims, len(x.shape))
         shape = [1 if dim in reduced else size for dim, size in enumerate(x.shape)]
-        return self.node("reduce", [x], shape, Reduction(reducer, reduced, result))
+        args = [x, self.position(x.shape, reduced)] if REDUCERS[reducer].gives_position else [x]
+        return self.node("reduce", args, shape, Reduction(reducer, reduced, result))
+
+    def position(self, shape: Shape, dims: Sequence[int]) -> Node:
+        """Numbers the elements along `dims` of a tensor of `shape`, and broadcasts to it."""
+        return self.node("position", [], [n if dim in dims else 1 for dim, n in enumerate(shape)])
 
     def max_pool(self, x: Node, window: Window) -> Node:
         """The largest element of each window."""

@@ -7,7 +7,6 @@ which forward keeps. It recomputes everything else. It uses these ops beside tho
 |-----------------|--------------------|--------------------------------------------------------|
 | grad            | g, operands        | g times the derivative of an op by one of its operands |
 | expand          | x                  | x, broadcast to the node's shape                       |
-| position        |                    | 0, 1, 2, ... in row-major order                        |
 | max_pool_winner | x                  | the number of each window's largest tap                |
 | unpool          | g, winner if a max | the gradient of a pool                                 |
 | copy            | x                  | x, stored in the layout of the pool's input            |
@@ -22,7 +21,8 @@ from typing import NamedTuple
 
 from .builder import Builder, Operand, reduced_count
 from .names import name_values
-from .nodes import Chain, Derivative, Detail, Node, Output, Shape
+from .nodes import REDUCERS, Chain, Derivative, Detail, Node, Output, Shape
+from .pointwise import TESTS
 
 _KEPT = ("reduce", "max_pool", "max_pool_winner", "avg_pool")
 # Positions are counted in floating point, which is exact up to here.
@@ -96,11 +96,16 @@ def dependents(chain: Chain, inputs: Sequence[Node]) -> set[Node]:
     """The inputs, and the nodes through which a gradient can flow to them."""
     found = set(inputs)
     for node in chain.nodes:
-        # A softmax does not depend on its shift, so the shift needs no gradient.
-        is_shift = node.op == "reduce" and node.reduction.result == "peak"
-        if node.op != "detach" and not is_shift and found.intersection(node.args):
+        if found.intersection(node.args) and not _stops_gradients(node):
             found.add(node)
     return found
+
+
+def _stops_gradients(node: Node) -> bool:
+    if node.op == "reduce":
+        # A softmax does not depend on its shift, so the shift needs no gradient.
+        return node.reduction.result == "peak" or REDUCERS[node.reduction.reducer].gives_position
+    return node.op == "detach" or node.applies(*TESTS)
 
 
 class _Tape(Builder):
@@ -185,6 +190,8 @@ class _Tape(Builder):
                 return self.pointwise("neg", g)
             case "mul", _:
                 return self.mul(g, node.args[1 - index])
+            case "where", _:
+                return self.pointwise("where", node.args[0], *((g, 0) if index == 1 else (0, g)))
             case "div", 0:
                 return self.pointwise("div", g, node.args[1])
             case "div", 1:
@@ -196,16 +203,17 @@ class _Tape(Builder):
         match reducer, result:
             case "sum", _:
                 return g
+            case "prod", _:
+                return self.mul(g, self._product_of_others(x, dims))
             case "amax" | "amin" | "max_all" | "min_all", _:
-                ties = self.node("pointwise", [x, node], x.shape, "equal")
+                ties = self.pointwise("eq", x, node)
                 if reducer.endswith("_all"):
                     ties = self._where_same(x, node, self.constant(1), 0)
                 return self.mul(self.pointwise("div", g, self.reduce("sum", ties, dims)), ties)
             case "max" | "min", _:
                 if reduced_count(node) > _MOST_POSITIONS[self.compute_dtype]:
                     raise NoGradientKernel(f"{reducer} over {reduced_count(node)} elements")
-                shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
-                position = self.node("position", [], shape)
+                position = self.position(x.shape, dims)
                 first = self.reduce("amin", self._where_same(x, node, position, math.inf), dims)
                 return self._where_same(self._expand(position, x.shape), first, g, 0)
             case "moments", "mean":
@@ -221,6 +229,14 @@ class _Tape(Builder):
             case "softmax", "logsumexp":
                 return self.mul(g, self.pointwise("exp", self.sub(x, node)))
         raise NoGradientKernel(f"the reducer {reducer} has no rule here")
+
+    def _product_of_others(self, x: Node, dims: Sequence[int]) -> Node:
+        """The product over x, divided by each element, with the zeros counted apart."""
+        is_zero = self.pointwise("eq", x, 0)
+        factors = self.pointwise("where", is_zero, 1, x)
+        others = self.pointwise("div", self.reduce("prod", factors, dims), factors)
+        meets_zero = self.pointwise("gt", self.reduce("sum", is_zero, dims), is_zero)
+        return self.pointwise("where", meets_zero, 0, others)
 
     def _kept(self, op: str, sibling: Node, detail: Detail) -> Node:
         """Another result of the computation that gives `sibling`, which forward then keeps too."""

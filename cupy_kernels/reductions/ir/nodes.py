@@ -1,7 +1,8 @@
 """The chain IR: a small DAG of primitives over tensors of known shapes.
 
 Values have no layout and no dtype. A chain computes in float32, or in float64 if it holds a float64
-tensor, and rounds only at a `cast` and at its outputs. `builder.Builder` makes the nodes.
+tensor, and rounds only at a `cast` and at its outputs. Masks and indices are such numbers too.
+`builder.Builder` makes the nodes.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ class Reducer(NamedTuple):
     struct: str
     results: tuple[str, ...] = ("value",)
     state_size: int = 1
+    gives_position: bool = False
 
 
 REDUCERS: dict[str, Reducer] = {
     "sum": Reducer("Sum"),
+    "prod": Reducer("Prod"),
     "amax": Reducer("Max"),
     "amin": Reducer("Min"),
     # These two differ from the last two in their gradient only: the first of tied elements gets it.
@@ -35,6 +38,8 @@ REDUCERS: dict[str, Reducer] = {
     # And these in that NaNs count as tied, as in torch's max() of a whole tensor.
     "max_all": Reducer("Max"),
     "min_all": Reducer("Min"),
+    "argmax": Reducer("Argmax", state_size=2, gives_position=True),
+    "argmin": Reducer("Argmin", state_size=2, gives_position=True),
     "moments": Reducer("Moments", ("mean", "variance"), state_size=3),
     "softmax": Reducer("Softmax", ("peak", "total", "logsumexp"), state_size=2),
 }
@@ -108,7 +113,8 @@ class Node:
     | input              |          | dtype name                                     |
     | constant, scalar   |          | the number: in the source, or passed at launch |
     | pointwise          | operands | a key of POINTWISE                             |
-    | reduce             | x        | Reduction                                      |
+    | position           |          | none: it is 0, 1, 2, ... in row-major order    |
+    | reduce             | x        | Reduction; an argmax also takes a position     |
     | max_pool, avg_pool | x        | Window                                         |
     | reshape, detach    | x        |                                                |
     | permute            | x        | the order of the dims                          |

@@ -264,8 +264,8 @@ class Trace:
             # Statistics and gradients are summed over a batch. For a softmax, dim 0 is just a dim.
             for axis in flattened(along):
                 axis.batched = False
-        operand = self._visit(source, below)
-        return self._add(Value("reduce", node, placement, (operand,), flattened(along)), key)
+        operands = tuple(self._visit(arg, broadcast(below, arg.shape)) for arg in node.args)
+        return self._add(Value("reduce", node, placement, operands, flattened(along)), key)
 
     def _merge(self, node: Node, placement: Placement, states: Buffer, free: list[Axis]) -> Value:
         count = states.shape[0]

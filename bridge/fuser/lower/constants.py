@@ -1,0 +1,83 @@
+"""Tensors that are full of one number, which a pointwise op takes as just that number."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from cupy_kernels.reductions.ir.nodes import dense_strides
+
+from ..errors import UnsupportedError
+from .layout import dense_like
+from .lazy import VARYING, Lazy, Role, VaryingFloat
+from .table import lowers
+
+
+def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any) -> Lazy:
+    """A tensor full of `value`. It is made only if something other than a pointwise op reads it."""
+    if not isinstance(value, numbers.Real):
+        raise UnsupportedError("only a tensor of one repeated number can be a kernel's constant")
+    dtype = dtype or (like.dtype if like else torch.tensor(value, device="cpu").dtype)
+    device = torch.empty(0, device=like.device if like and device is None else device).device
+    rounded = torch.tensor(value, dtype=dtype, device="cpu").item()
+    is_alike = like is not None and shape is None
+    shape, strides = (like.shape, dense_like(like)) if like and is_alike else (shape, None)
+    shape = tuple(shape)
+    strides = strides or dense_strides(shape)
+    return Lazy(
+        shape,
+        dtype,
+        device,
+        strides,
+        Role.TORCH,
+        call=lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(rounded),
+        number=VaryingFloat(rounded) if isinstance(value, VARYING) else rounded,
+        reason="it makes a constant",
+    )
+
+
+def _literal(data: Any, like: Lazy | None, dtype: Any, device: Any) -> Lazy:
+    shape: tuple[int, ...] = ()
+    while isinstance(data, (list, tuple)) and len(data) == 1:
+        data, shape = data[0], (*shape, 1)
+    return _constant(data, like, shape, dtype, device)
+
+
+@lowers("tensor", "scalar_tensor")
+def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _literal(data, None, dtype, device)
+
+
+@lowers("new_tensor")
+def new_tensor(input: Lazy, data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _literal(data, input, dtype, device)
+
+
+@lowers("full")
+def full(size: Any, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _constant(fill_value, None, size, dtype, device)
+
+
+@lowers("new_full")
+def new_full(
+    input: Lazy, size: Any, fill_value: float, dtype: Any = None, device: Any = None
+) -> Lazy:
+    return _constant(fill_value, input, size, dtype, device)
+
+
+@lowers("full_like")
+def full_like(input: Lazy, fill_value: float, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _constant(fill_value, input, None, dtype, device)
+
+
+def _register_fill(name: str, value: float) -> None:
+    def sizes(size: tuple[Any, ...]) -> Any:
+        return size[0] if len(size) == 1 and not isinstance(size[0], int) else size
+
+    lowers(name)(lambda *size, **options: full(sizes(size), value, **options))
+    lowers(f"new_{name}")(lambda x, *size, **options: new_full(x, sizes(size), value, **options))
+    lowers(f"{name}_like")(lambda input, **options: full_like(input, value, **options))
+
+
+_register_fill("zeros", 0.0)
+_register_fill("ones", 1.0)
