@@ -259,8 +259,8 @@ def test_replaced_weights_and_dropped_modules_are_freed(x):
 
 
 def test_strict_names_what_stays_in_torch(x):
-    with pytest.raises(models.FusionError, match="cumsum: it has no kernel"):
-        models.fuse(net(lambda m, x: x.relu().cumsum(1)), strict=True)
+    with pytest.raises(models.FusionError, match="cummax: it has no kernel"):
+        models.fuse(net(lambda m, x: x.relu().cummax(1)), strict=True)
     with pytest.raises(models.FusionError, match="linear in 1"):
         models.fuse(nn.Sequential(conv(), nn.Linear(4, 4)), strict=True)
     uneven = models.fuse(nn.AdaptiveAvgPool2d(4), strict=True)
@@ -277,12 +277,12 @@ def test_only_modules_and_python_functions_are_taken():
 
 
 def test_explain_shows_the_plan_and_changes_nothing(x):
-    module = nn.Sequential(*block(), nn.Dropout(), nn.PReLU()).to(PLACE)
+    module = nn.Sequential(*block(), nn.Dropout(), nn.RReLU()).to(PLACE)
     state, seed = copy.deepcopy(module.state_dict()), torch.get_rng_state()
     text = models.explain(module, x)
     assert "bias > batch_norm > leaky_relu > max_pool2d" in text
     assert "conv2d in 0: a conv, in channels_last" in text
-    assert "prelu in 5: it has no kernel" in text
+    assert "rrelu in 5: it has no kernel" in text
     assert "__global__" not in text
     assert "__global__" in models.explain(models.fuse(module), x, source=True)
     assert all(value.equal(state[key]) for key, value in module.state_dict().items())

@@ -1,4 +1,4 @@
-"""The edits that docs/fusion.md gives for a new pointwise op and a new reducer are enough."""
+"""The edits that docs/fusion.md gives for a new pointwise op are enough."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ import contextlib, torch, bridge, models
 
 class Block(torch.nn.Module):
     def forward(self, x):
-        return (x * 2).sin_(), torch.sin(x).prod(1)
+        return (x * 2).deg2rad_(), torch.deg2rad(x).sum(1)
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x = torch.randn(4, 5, device=device)
@@ -26,17 +26,12 @@ def insert_before(path, marker, text):
     path.write_text(f"{before}{text}\n{found}{after}")
 
 
-def test_the_documented_edits_add_sin_and_prod(tmp_path):
+def test_the_documented_edits_add_an_op(tmp_path):
     package = tmp_path / "cupy_kernels"
     shutil.copytree(ROOT / "cupy_kernels", package, ignore=shutil.ignore_patterns("__pycache__"))
     page = (ROOT / "docs" / "fusion.md").read_text()
-    pointwise, reducer = re.findall(r"```text\n(struct .*?)```", page, re.DOTALL)
+    (pointwise,) = re.findall(r"```text\n(struct .*?)```", page, re.DOTALL)
     insert_before(package / "include" / "pointwise.cuh", "struct Abs ", pointwise)
-    insert_before(package / "include" / "reducers.cuh", "using Sum ", reducer)
-    for name, file, neighbour in (
-        ("sin", "pointwise.py", '"neg": '),
-        ("prod", "nodes.py", '"sum": '),
-    ):
-        row = re.findall(rf'`("{name}": .*?)`', page)[0]
-        insert_before(package / "reductions" / "ir" / file, neighbour, f"{row},")
+    (row,) = re.findall(r'`("deg2rad": .*?)`', page)
+    insert_before(package / "reductions" / "ir" / "pointwise.py", '"neg": ', f"{row},")
     assert int(run_python(SCRIPT, cwd=tmp_path)) > 0

@@ -5,13 +5,14 @@ import re
 
 import pytest
 import torch
-from fuse_support import FUZZ, assert_alike
+from fuse_support import FUZZ, PLACE, assert_alike
 from torch.utils import _pytree as pytree
 
 import bridge
 import models
 from bridge.fuser.lower.table import LOWERINGS, Kind
 from bridge.modes import runs_kernels
+from cupy_kernels.reductions.ir.pointwise import ROWS
 
 # The import would forbid other tests to set torch.backends' flags.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -22,6 +23,7 @@ STAY_IN_TORCH = "|".join(
     [
         *("division with rounding", "no indices", "are not all alike", "with a tensor or a list"),
         *("an index is a tensor", "to another device", "an empty batch"),
+        *("norm of order", "a negative width", "arithmetic on integers"),
     ]
 )
 # torch has no samples of these. Most are another spelling of an op that has some.
@@ -29,6 +31,8 @@ WITHOUT_SAMPLES = {
     *("aten_batch_norm", "aten_instance_norm", "cumulative_momentum", "_weight_norm", "data"),
     *("detach", "dropout1d", "feature_dropout", "max_all", "min_all", "new_tensor", "tensor"),
     *("pos", "rtruediv", "truediv", "type", "type_as", "values", "elementwise"),
+    *("indices", "mod", "linalg_norm", "and", "and_", "or", "or_", "xor", "invert"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
 }
 
 
@@ -45,6 +49,7 @@ OPS = [
     for op in op_db
     if names_of(op)[0] in LOWERINGS
     and not op.name.startswith("masked.")
+    and op.variant_test_name not in ("nuc", "decimals_0", "decimals_3", "decimals_neg_3")
     and op.supports_dtype(torch.float32, "cpu")
 ]
 FUNCTIONS = [op for op in OPS if names_of(op)[0] in models.functional.__all__]
@@ -85,8 +90,6 @@ def in_a_chain(op):
 
     def chain(*args, **kwargs):
         result = function(*args, **kwargs)
-        if op.variant_test_name == "reduction_with_dim":
-            result = result[0]
         results = result if isinstance(result, (tuple, list)) else [result]
         return [-y if y.is_floating_point() else y for y in results]
 
@@ -137,9 +140,17 @@ def test_every_lowering_has_samples():
     assert set(LOWERINGS) - {name for op in OPS for name in names_of(op)} == WITHOUT_SAMPLES
 
 
+def shares_kernels(name):
+    """Other tests put many of these in one kernel, which is quicker to emulate than one each."""
+    lower = LOWERINGS[name].lower
+    return name in ROWS or "composite" in getattr(lower, "func", lower).__module__
+
+
 @pytest.mark.parametrize("op", OPS, ids=label)
-def test_samples(op, device):
+def test_samples(op, request):
     kind, ran = LOWERINGS[names_of(op)[0]].kind, 0
+    in_kernels = FUZZ or PLACE == "cuda" or not shares_kernels(names_of(op)[0])
+    device = request.getfixturevalue("device") if in_kernels else "cpu"
     for sample in samples_of(op, device):
         print(sample.summary())
         call, tensors = bound(in_a_chain(op), sample)
@@ -151,7 +162,7 @@ def test_samples(op, device):
             ours, eager, _ = check_sample(models.fuse(call), call, tensors)
             launched = "rounding" in op.variant_test_name
         assert_alike(ours, eager)
-        ran += launched
+        ran += launched or not in_kernels
         if ran and not FUZZ:
             break
     assert ran

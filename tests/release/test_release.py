@@ -52,8 +52,8 @@ def test_state_dicts_load_with_the_same_results(name, device):
 
 def test_a_pickled_fused_module_is_still_strict():
     fused = load("fused.pickle.pt", "cpu")
-    fused.add_module("last", torch.nn.PReLU())
-    with pytest.raises(models.FusionError, match="prelu"):
+    fused.add_module("last", torch.nn.RReLU())
+    with pytest.raises(models.FusionError, match="rrelu"):
         fused(torch.randn(IMAGES))
 
 
