@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bridge import internals
 
 Table = dict[Any, Any]
-_version = operator.attrgetter("_version")
+_version, _is_trained = operator.attrgetter("_version"), operator.attrgetter("requires_grad")
 
 
 class UnfitError(ValueError):
@@ -46,11 +46,11 @@ class Guard:
         self._contents: list[Callable[[], bool]] = []
         self._versions: list[int] = []
         self._empty: dict[int, Table] = {}
-        self._hooked: list[Table] = []
+        self._hooked: dict[int, Table] = {}
         self._constants: list[Callable[[], Tensor]] = []
-        self._values: list[NDArray[Any]] = []
+        self._values: dict[tuple[int, str], NDArray[Any]] = {}
         self._tensors: list[Tensor] = []
-        self._stamps: list[int] | None = []
+        self._stamps: list[tuple[int, int]] = []
         self._weight: Callable[[], Tensor] | None = None
         self._place: tuple[Any, ...] = ()
 
@@ -78,26 +78,27 @@ class Guard:
         """Whether a call of ``module`` runs hooks. The answer is watched."""
         tables = internals.hook_tables(module)
         hooked = [table for table in tables if table]
-        self._hooked += hooked[:1]
+        self._hooked.update((id(table), table) for table in hooked[:1])
         if not hooked:
             self._empty.update(zip(map(id, tables), tables, strict=True))
         return bool(hooked)
 
     def constant(self, module: nn.Module, name: str) -> NDArray[Any]:
         """The values of a buffer, such as a mask or a permutation. They are watched."""
-        self.watch(module)
-        fetch = source(module, name)
-        if fetch().requires_grad:
-            raise UnfitError(f"the {name} of a {type(module).__name__} is trained")
-        self._values.append(_values_of(fetch()))
-        self._constants.append(fetch)
-        self._tensors.append(fetch())
-        self._stamps = _stamps(self._tensors)
-        return self._values[-1]
+        if (key := (id(module), name)) not in self._values:
+            self.watch(module)
+            fetch = source(module, name)
+            if (tensor := fetch()).requires_grad:
+                raise UnfitError(f"the {name} of a {type(module).__name__} is trained")
+            self._values[key] = _values_of(tensor)
+            self._constants.append(fetch)
+            self._tensors.append(tensor)
+            self._stamps += _stamps([tensor])
+        return self._values[key]
 
     def holds(self) -> bool:
         """Whether a description that was made under this guard is still right."""
-        if any(self._empty.values()) or not all(self._hooked):
+        if any(self._empty.values()) or not all(self._hooked.values()):
             return False
         if list(map(type, self._modules.values())) != self._classes:
             return False
@@ -121,22 +122,24 @@ class Guard:
     def _constants_hold(self) -> bool:
         tensors = list(map(operator.call, self._constants))
         stamps = _stamps(tensors)
-        is_same = all(map(operator.is_, tensors, self._tensors))
-        if is_same and stamps is not None and stamps == self._stamps:
+        is_same = all(map(operator.is_, tensors, self._tensors)) and not any(
+            map(_is_trained, tensors)
+        )
+        if is_same and len(stamps) == len(tensors) and stamps == self._stamps:
             return True
-        for tensor, values in zip(tensors, self._values, strict=True):
+        for tensor, values in zip(tensors, self._values.values(), strict=True):
             if tensor.requires_grad or not np.array_equal(_values_of(tensor), values):
                 return False
         self._tensors, self._stamps = tensors, stamps
         return True
 
 
-def _stamps(tensors: list[Tensor]) -> list[int] | None:
-    """What a write to a tensor changes. None if one is an inference tensor, which shows none."""
+def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    """What a write to a tensor changes. Empty if one is an inference tensor, which shows none."""
     try:
-        return [*map(_version, tensors), *map(Tensor.data_ptr, tensors)]
+        return list(zip(map(_version, tensors), map(Tensor.data_ptr, tensors), strict=True))
     except RuntimeError:
-        return None
+        return []
 
 
 def _values_of(tensor: Tensor) -> NDArray[Any]:

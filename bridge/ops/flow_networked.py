@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cupy_kernels.flows.coupling import AFFINE
 from cupy_kernels.flows.spline import Settings
-from cupy_kernels.flows.whole.description import ZERO, Affine, Conditioned, Indices, Spline
+from cupy_kernels.flows.whole.description import ZERO, Affine, Conditioned, Indices, Spline, Wrap
 
 from .coupling import Operands, Options, couple
 from .whole_flow_formula import transform_formula
@@ -28,6 +28,8 @@ class Networked:
         is_pure: A call of ``network`` does nothing but run torch's ops, by what the guard watches.
             A CUDA graph may then stand for it.
         passes: How often the inverse must run the network, if that reads the targets.
+        wrap: Comes before the transform, but the network reads the features as they were.
+        results: How many results the network gives, if ``units`` leaves some out.
     """
 
     transform: Affine | Spline
@@ -39,6 +41,8 @@ class Networked:
     is_pure: bool = False
     passes: int = 1
     inverse: bool = False
+    wrap: Wrap | None = None
+    results: int | None = None
 
 
 class NetworkedLayer:
@@ -49,7 +53,8 @@ class NetworkedLayer:
         kept = sorted(set(range(features)).difference(layer.targets))
         units = layer.units.flatten()
         self._pads = bool((units == ZERO).any())
-        self._is_in_order = np.array_equal(units, np.arange(len(units)))
+        self._results = layer.results or int((units != ZERO).sum())
+        self._is_in_order = np.array_equal(units, np.arange(self._results))
         self._reads_all = layer.reads == tuple(range(features))
         self._is_autoregressive = not set(layer.reads).isdisjoint(layer.targets)
         with torch.inference_mode(False):  # Autograd may save them later.
@@ -65,14 +70,24 @@ class NetworkedLayer:
         x, passes = given, 1
         if self._layer.inverse and self._is_autoregressive:
             x, passes = given.index_fill(1, self._targets, 0), self._layer.passes
+        if not self._layer.inverse:
+            given = self._wrapped(given)
         for _ in range(passes):
             x, log_det = self._transform(given, self._parameters(x, context), earlier)
+            x = self._wrapped(x) if self._layer.inverse else x
         return x, log_det
+
+    def _wrapped(self, x: Tensor) -> Tensor:
+        if self._layer.wrap is None:
+            return x
+        bound = self._layer.wrap.bound
+        wrapped = x.index_select(1, self._targets).remainder(2 * bound) - bound
+        return x.index_copy(1, self._targets, wrapped)
 
     def _parameters(self, x: Tensor, context: Tensor | None) -> Tensor:
         read = x if self._reads_all else x.index_select(1, self._reads)
         results = self._layer.network(read, context).flatten(1)
-        expected = len(x), int((self._layer.units != ZERO).sum())
+        expected = len(x), self._results
         if results.shape != expected:
             raise ValueError(f"a conditioner must give {expected}, got {tuple(results.shape)}")
         if self._pads:

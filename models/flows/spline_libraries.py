@@ -40,6 +40,11 @@ def fuse_splines(flow: Module) -> Module:
     return flow
 
 
+def is_fused_spline(value: Any) -> bool:
+    """Whether this attribute of an nflows layer is a method that `fuse_splines` has set."""
+    return isinstance(value, partial) and value.func in _NFLOWS_METHODS.values()
+
+
 def unfuse_splines(layer: Any) -> None:
     """Undo what `fuse_splines` did to this one layer, if anything."""
     for name, value in list(vars(layer).items()):

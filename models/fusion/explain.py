@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from bridge.fuser.call import fused_call_of
 from bridge.fuser.explain import report
 
+from ..flows.libraries.fuse_flow import explain_flows
 from .fuse import check_fusable, fuse
 
 
@@ -20,11 +21,17 @@ def explain(module: Any, /, *inputs: Any, source: bool = False, **keywords: Any)
     The module runs once, so its hooks fire. Its buffers, its attributes, the
     inputs and the random generators are left as they were.
 
+    For a flow, or a module that holds one, give no inputs: nothing runs, and
+    the text says which of its layers run in which kernel, and why.
+
     Args:
         module: a module, a function or a bound method, fused or not.
         source: also show the CUDA source of each generated kernel.
     """
     check_fusable("explain", module)
+    is_alone = isinstance(module, nn.Module) and not inputs and not keywords
+    if is_alone and (flows := explain_flows(module)):
+        return flows
     call = fused_call_of(getattr(module, "forward", module))
     if call is None:
         return explain(fuse(module), *inputs, source=source, **keywords)

@@ -8,6 +8,7 @@ from torch import nn
 
 from bridge.fuser.call import FusedCall, Options, as_function, fused_call_of
 
+from ..flows.libraries.fuse_flow import unfuse_flow
 from ..flows.spline_libraries import unfuse_splines
 from .module import Fused
 
@@ -58,7 +59,7 @@ def fuse(
 
 
 def unfuse(module: Any) -> Any:
-    """Undo `fuse` and `fuse_splines`, on `module` and all within it; return the plain module."""
+    """Undo `fuse`, `fuse_flow` and `fuse_splines` throughout `module`; return the plain module."""
     while isinstance(module, Fused) or fused_call_of(module):
         module = module._original if isinstance(module, Fused) else module.__wrapped__
     if not isinstance(module, nn.Module):
@@ -69,6 +70,7 @@ def unfuse(module: Any) -> Any:
             del vars(module)[name]
             if call.shadowed is not None:
                 vars(module)[name] = call.shadowed
+    unfuse_flow(module)
     unfuse_splines(module)
     for name, child in module._modules.items():
         module._modules[name] = child if child is None else unfuse(child)

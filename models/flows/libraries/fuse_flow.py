@@ -1,0 +1,102 @@
+"""`fuse_flow`: finds the libraries' flows in a module, and sets fused methods on them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from bridge.ops.flow_steps import Guard, Kind, Steps
+
+from . import nflows, normflows, zuko
+from .known import is_patch
+
+Module = TypeVar("Module", bound=nn.Module)
+_ADAPTERS: tuple[Any, ...] = (zuko, nflows, normflows)
+
+
+def fuse_flow(flow: Module) -> Module:
+    """Make the flows of zuko, nflows, glasflow and normflows in ``flow`` run in our kernels.
+
+    ``flow`` is such a flow, or any module that holds one, as sbi's estimators do. It is changed in
+    place and returned, with the same classes and ``state_dict``. Neighbouring layers run as one
+    kernel, conditioners and all; an unknown layer runs as it is. `explain` says which is which.
+    If no layer can be fused, this raises and changes nothing.
+    """
+    if not isinstance(flow, nn.Module):
+        raise TypeError(f"fuse_flow takes a torch.nn.Module, not a {type(flow).__name__}")
+    found = list(_visit("", flow, set()))
+    roots = [_reading(module, adapter) for _, module, adapter in found if adapter.is_root(module)]
+    if not any(_fuses(steps, kind) for steps, kind in roots):
+        name, libraries = type(flow).__name__, "zuko, nflows, glasflow or normflows"
+        if not roots:
+            raise ValueError(f"{name} holds no flow of {libraries} with a layer that can be fused")
+        raise ValueError(f"no layer of {name} can be fused:\n{explain_flows(flow)}")
+    for _, module, adapter in found:
+        for name, method in adapter.patches(module).items():
+            vars(module).setdefault(name, method)
+    return flow
+
+
+def unfuse_flow(module: nn.Module) -> None:
+    """Undo what `fuse_flow` did to this one module, if anything."""
+    for name, value in list(vars(module).items()):
+        if is_patch(value):
+            del vars(module)[name]
+
+
+def explain_flows(module: nn.Module) -> str:
+    """Which layers of the libraries' flows in ``module`` run where, once fused; empty if none."""
+    lines = []
+    for name, each, adapter in _visit("", module, set()):
+        if adapter.is_root(each):
+            steps, kind = _reading(each, adapter)
+            lines += report(f"{name} {type(each).__name__}".strip(), steps, kind)
+    return "\n".join(lines)
+
+
+def report(title: str, steps: Steps, kind: Kind) -> list[str]:
+    """The inverse is shown only if one of its layers runs elsewhere."""
+    context = "no context" if kind.context is None else f"a context of {kind.context}"
+    forward, inverse = (steps.explain(kind, direction) for direction in (False, True))
+    lines = [f"{title}, for {kind.features} features and {context}:"]
+    lines += [f"  {line}" for line in forward]
+    if sorted(forward) != sorted(inverse):
+        lines += [f"{title}, inverse:", *[f"  {line}" for line in inverse]]
+    return lines
+
+
+def _fuses(steps: Steps, kind: Kind) -> bool:
+    return any(line != "as they are" for line in steps.explain(kind) if not line.startswith(" "))
+
+
+def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:
+    """The modules to patch. Within a flow, only unknown layers are searched for more."""
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    adapter = next((adapter for adapter in _ADAPTERS if adapter.patches(module)), None)
+    if adapter:
+        yield name, module, adapter
+    inside = list(module.named_children())
+    if adapter and adapter.is_root(module):
+        names = {id(each): path for path, each in module.named_modules()}
+        steps = adapter.read(module, Guard())
+        unknown = [step.module for step in steps if isinstance(step.describe, str)]
+        inside = [
+            (f"{names[id(layer)]}.{path}".lstrip("."), child)
+            for layer in unknown
+            for path, child in layer.named_children()
+        ]
+    for path, child in inside:
+        yield from _visit(f"{name}.{path}".lstrip("."), child, seen)
+
+
+def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, Kind]:
+    """The steps, and the kind of input that the weights call for."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    guard = Guard()
+    steps = Steps(adapter.read(module, guard), guard)
+    return steps, Kind(*adapter.sizes(module), first.dtype, first.device)

@@ -1,0 +1,88 @@
+"""Tells whether a module is a library's own, and so computes what its adapter assumes."""
+
+from collections.abc import Callable, Container
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from bridge.ops.flow_steps import FlowRunner, Guard, UnfitError
+
+from ..spline_libraries import is_fused_spline
+
+# A subclass may define these and still compute the same.
+_HARMLESS = frozenset(
+    [
+        *("__init__", "__new__", "__repr__", "__str__", "extra_repr", "reset_parameters"),
+        *("__getstate__", "__setstate__", "_load_from_state_dict", "_initialize", "train"),
+    ]
+)
+
+
+def path_of(thing: Any) -> str:
+    """The dotted name of a class or a function. glasflow's copy of nflows counts as nflows."""
+    path = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+    return path.removeprefix("glasflow.") if path.startswith("glasflow.nflows.") else path
+
+
+def class_among(module: nn.Module, paths: Container[str]) -> type | None:
+    """The nearest of these classes that ``module`` is an instance of."""
+    return next((base for base in type(module).__mro__ if path_of(base) in paths), None)
+
+
+def recognise(guard: Guard, module: Any, paths: Container[str], hooks: bool = True) -> str:
+    """Which of these classes ``module`` behaves as. If none, `UnfitError` says why.
+
+    Args:
+        hooks: Whether its hooks matter. Those of a module that is being called run anyway.
+    """
+    name = type(module).__name__
+    if (known := class_among(module, paths)) is None:
+        raise UnfitError(f"{name} is unknown")
+    if hooks and guard.has_hooks(module):
+        raise UnfitError(f"{name} has hooks")
+    if own := _overridden(module, known):
+        raise UnfitError(f"{name} has its own {own}")
+    guard.watch(module)
+    return path_of(known)
+
+
+def _overridden(module: nn.Module, known: type) -> str:
+    """A method of ``known`` that a subclass, the instance or a patch of the library replaces."""
+    for base in type(module).__mro__:
+        if base in (nn.Module, object):
+            continue
+        for name, value in vars(base).items():
+            if name in _HARMLESS or not isinstance(value, (FunctionType, property, staticmethod)):
+                continue
+            if base not in known.__mro__:
+                if hasattr(known, name) or name in vars(module):
+                    return name
+            elif isinstance(value, FunctionType) and _package(value) != _package(base):
+                return name
+    for name, value in vars(module).items():
+        is_ours = is_patch(value) or is_fused_spline(value)
+        if isinstance(getattr(known, name, None), FunctionType) and not is_ours:
+            return name
+    return ""
+
+
+def _package(thing: Any) -> str:
+    return str(thing.__module__).partition(".")[0]
+
+
+def has_method(module: nn.Module, name: str, paths: Container[str]) -> bool:
+    """Whether this method of ``module`` is that of one of these classes."""
+    owner, _, method = path_of(getattr(type(module), name, None)).rpartition(".")
+    is_free = name not in vars(module) or is_patch(vars(module)[name])
+    return is_free and method == name and owner in paths
+
+
+def patch(function: Callable[..., Any], module: nn.Module, runner: FlowRunner, *rest: Any) -> Any:
+    """A method to set on ``module`` itself. Unlike a closure, it follows a copy or a pickle."""
+    return partial(function, module, runner, *rest)
+
+
+def is_patch(value: Any) -> bool:
+    return type(value) is partial and any(type(each) is FlowRunner for each in value.args[1:2])

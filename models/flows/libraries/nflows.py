@@ -1,0 +1,215 @@
+"""The adapter for nflows, and for glasflow, which has its own copy of it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bridge.ops.flow_description import Affine, Layer
+from bridge.ops.flow_steps import (
+    FlowRunner,
+    Guard,
+    Layers,
+    Step,
+    UnfitError,
+    must_run_as_is,
+    undone,
+)
+from bridge.ops.whole_flow_formula import transform_formula
+
+from . import layers
+from .known import class_among, has_method, patch, path_of, recognise
+
+_COMPOSITE = "nflows.transforms.base.CompositeTransform"
+_INVERSE = "nflows.transforms.base.InverseTransform"
+_NORMAL = "nflows.distributions.normal.StandardNormal"
+_FLOW, _GLASFLOW = "nflows.flows.base.Flow", "glasflow.flows.base.Flow"
+
+sizes = layers.sizes_in
+
+
+def read(transform: Any, guard: Guard, name: str = "", is_called: bool = True) -> list[Step]:
+    """The steps of a transform, with those of its composites in their place."""
+    title = f"{name} {type(transform).__name__}".strip()
+    runs: Any = (transform, partial(_inverse_as_is, transform))
+    if is_called:  # Its attributes of these names are what brought us here.
+        runs = [partial(getattr(type(transform), way), transform) for way in ("forward", "inverse")]
+    try:
+        path = recognise(guard, transform, _KNOWN, hooks=not is_called)
+    except UnfitError as error:
+        return [Step(title, transform, *runs, str(error))]
+    if path == _INVERSE:
+        inner = read(transform._transform, guard, name, False)
+        return [step.inverted() for step in reversed(inner)]
+    if path != _COMPOSITE:
+        return [Step(title, transform, *runs, partial(_LAYERS[path], guard, transform))]
+    guard.watch(transform._transforms)
+    steps = []
+    for number, member in enumerate(transform._transforms):
+        steps += read(member, guard, f"{name}.{number}".lstrip("."), False)
+    return steps
+
+
+def is_root(module: nn.Module) -> bool:
+    """Whether `read` takes it."""
+    known = class_among(module, _KNOWN)
+    return known is not None and all(
+        has_method(module, way, {path_of(base) for base in known.__mro__})
+        for way in ("forward", "inverse")
+    )
+
+
+def patches(module: nn.Module) -> dict[str, Any]:
+    """The methods to set on ``module``."""
+    runner = FlowRunner(batch_axes=False)
+    if is_root(module):
+        return {way: patch(run, module, runner, way) for way in ("forward", "inverse")}
+    if has_method(module, "_log_prob", [_FLOW]):
+        return {"_log_prob": patch(log_prob, module, runner)}
+    if has_method(module, "log_prob", [_GLASFLOW]):
+        return {"log_prob": patch(glasflow_log_prob, module, runner)}
+    return {}
+
+
+def run(transform: Any, runner: FlowRunner, way: str, inputs: Any, context: Any = None) -> Any:
+    """Stands in for a transform's ``forward`` and ``inverse``."""
+    if must_run_as_is() or not _is_matrix(inputs):
+        return getattr(type(transform), way)(transform, inputs, context)
+    y, log_det = runner.current(transform, read).run(inputs, context, way == "inverse")
+    if not isinstance(log_det, Tensor) or log_det.shape != inputs.shape[:1]:
+        log_det = inputs.new_zeros(len(inputs)).add_(log_det)  # An unknown layer gave a number.
+    return y, log_det
+
+
+def log_prob(flow: Any, runner: FlowRunner, inputs: Any, context: Any) -> Any:
+    """Stands in for ``Flow._log_prob``."""
+    if (steps := _with_density(flow, runner, inputs)) is None:
+        return type(flow)._log_prob(flow, inputs, context)
+    return steps.log_prob(inputs, flow._embedding_net(context))
+
+
+def glasflow_log_prob(flow: Any, runner: FlowRunner, inputs: Any, conditional: Any = None) -> Any:
+    """Stands in for glasflow's ``Flow.log_prob``."""
+    if (steps := _with_density(flow, runner, inputs)) is None:
+        return type(flow).log_prob(flow, inputs, conditional)
+    return steps.log_prob(inputs, conditional)
+
+
+def _with_density(flow: Any, runner: FlowRunner, inputs: Any) -> Any:
+    """The steps of ``flow``, if they may add its base's density themselves."""
+    if must_run_as_is() or not _is_matrix(inputs):
+        return None
+    steps = runner.current(flow, _read_flow)
+    key = inputs.shape[1], inputs.dtype
+    if key not in steps.notes:
+        steps.notes[key] = bool(steps.steps) and _is_standard(steps.guard, flow._distribution, *key)
+    return steps if steps.notes[key] else None
+
+
+def _read_flow(flow: Any, guard: Guard) -> list[Step]:
+    """No steps if one is unknown, since that may change the shape, which the base checks."""
+    guard.watch(flow)
+    steps = read(flow._transform, guard, "", False)
+    return [] if any(isinstance(step.describe, str) for step in steps) else steps
+
+
+def _is_standard(guard: Guard, base: Any, features: int, dtype: torch.dtype) -> bool:
+    try:
+        recognise(guard, base, [_NORMAL])
+        log_z = guard.constant(base, "_log_z")
+    except UnfitError:
+        return False
+    if base._shape != (features,) or log_z.ndim or not dtype.is_floating_point:
+        return False
+    return math.isclose(log_z, features * math.log(2 * math.pi) / 2, rel_tol=torch.finfo(dtype).eps)
+
+
+def _is_matrix(inputs: Any) -> bool:
+    return isinstance(inputs, Tensor) and inputs.dim() == 2
+
+
+def _inverse_as_is(transform: Any, inputs: Any, context: Any) -> Any:
+    return transform.inverse(inputs, context)
+
+
+def _scale_of(layer: Any, default: Affine) -> Affine:
+    """glasflow's scales are lambdas, which only their values tell apart."""
+    function = vars(layer).get("scale_activation", layer._modules.get("scale_activation"))
+    if function is None:
+        return default
+    is_torchs = function in (torch.exp, torch.sigmoid, nn.functional.softplus)
+    if is_torchs or path_of(function).startswith(("nflows.", "glasflow.")):
+        raw = torch.tensor([-1e4, -9, -1, 0.3, 2, 9, 1e4], dtype=torch.float64, device="cpu")
+        scales = function(raw)
+        low, high = scales[0].item(), scales[-1].item()
+        for affine in (
+            *(Affine("sigmoid", number, low) for number in (2.0, 0.0)),
+            Affine("softplus", floor=low, ceiling=high if high < raw[-1] else math.inf),
+            Affine("exp_sigmoid", 2 * math.log(high)),
+            Affine(),
+        ):
+            parameters = torch.stack([torch.zeros_like(raw), raw], 1)
+            ours, _ = transform_formula(affine, torch.ones_like(raw), parameters, False)
+            if torch.allclose(ours, scales, rtol=1e-13, atol=0):
+                return affine
+    raise UnfitError("its scale_activation is unknown")
+
+
+def _affine_coupling(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+    affine = _scale_of(layer, Affine("sigmoid", 2.0, 1e-3))
+    return layers.coupling(guard, layer, *sizes, affine, partial(layers.in_blocks, widths=(1, 1)))
+
+
+def _additive_coupling(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+    return layers.coupling(guard, layer, *sizes, Affine(), partial(layers.in_blocks, widths=(1, 0)))
+
+
+def _affine_autoregressive(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+    affine = _scale_of(layer, Affine("softplus", floor=float(layer._epsilon)))
+    return layers.autoregressive(guard, layer, *sizes, affine)
+
+
+def _act_norm(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
+    if layer.training and not guard.constant(layer, "initialized"):
+        raise UnfitError("it has yet to see its first batch")
+    layers.check_features(features, layer.shift.numel())
+    return [layers.pointwise(layer, Affine(), "shift", "log_scale", features)]
+
+
+def _pointwise(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
+    return [layers.pointwise(layer, Affine("raw"), "_shift", "_scale", features)]
+
+
+def sbi_standardizing(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
+    return undone([layers.pointwise(layer, Affine("raw"), "_mean", "_std", features)])
+
+
+_LAYERS: dict[str, Callable[..., Layers]] = {
+    "sbi.utils.sbiutils.StandardizingTransform": sbi_standardizing,
+    **{
+        f"nflows.transforms.{name}": describe
+        for name, describe in [
+            ("autoregressive.MaskedAffineAutoregressiveTransform", _affine_autoregressive),
+            (
+                "autoregressive.MaskedPiecewiseRationalQuadraticAutoregressiveTransform",
+                layers.spline_autoregressive,
+            ),
+            ("coupling.AdditiveCouplingTransform", _additive_coupling),
+            ("coupling.AffineCouplingTransform", _affine_coupling),
+            ("coupling.PiecewiseRationalQuadraticCouplingTransform", layers.spline_coupling),
+            ("lu.LULinear", layers.lu_linear),
+            (
+                "nonlinearities.PiecewiseRationalQuadraticCDF",
+                lambda guard, cdf, features, _: [layers.spline_cdf(guard, cdf, range(features))],
+            ),
+            ("normalization.ActNorm", _act_norm),
+            ("permutations.Permutation", layers.permutation),
+            ("standard.IdentityTransform", lambda *_: []),
+            ("standard.PointwiseAffineTransform", _pointwise),
+        ]
+    },
+}
+_KNOWN = {*_LAYERS, _COMPOSITE, _INVERSE}
