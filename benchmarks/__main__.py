@@ -22,7 +22,7 @@ from .workers import run_jobs
 
 SECTIONS = (
     *("planar", "stacks", "splines", "flows", "workbench", "inline", "reductions", "scaling"),
-    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training", "zoo"),
+    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training", "level1", "zoo"),
 )
 HERE = Path(__file__).parent
 
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", type=Path, help="a file whose ModelNew(dim, num_flows) joins the planar section")
     add("--kernelbench", type=Path, help="a folder of KernelBench files, for the blocks section")
     add("--only", default="", help="run the cases whose names match this regular expression")
-    add("--no-compile", action="store_true", help=f"skip the cases named '...{COMPILED}'")
+    add("--no-compile", action="store_true", help=f"skip '...{COMPILED}', and that peer in level1")
     add("--workers", type=int, default=os.cpu_count(), help="processes that compile at once")
     add("--commit", help="what to file the results under; by default `git describe`")
     add("--output", type=Path, help="the JSON file; by default under benchmarks/results/")
@@ -47,6 +47,8 @@ def parse_arguments() -> argparse.Namespace:
             if not path.exists():
                 parser.error(f"--{option}: {path} does not exist")
             os.environ[f"BENCH_{option.upper()}"] = str(path.resolve())
+    if arguments.no_compile:
+        os.environ["BENCH_NO_COMPILE"] = "1"
     if not torch.cuda.is_available():
         parser.error("timing needs a CUDA device, and torch finds none")
     return arguments
