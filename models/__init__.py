@@ -4,9 +4,11 @@ from bridge.fuser.compiled import fuse_backend
 from bridge.fuser.errors import FusionError
 
 from . import functional
+from .flows.autoregressive import AutoregressiveFlow, MaskedAutoregressive
 from .flows.convert import convert_flow
 from .flows.coupling import AffineCoupling, SplineCoupling
 from .flows.flow import Flow, SplineFlow
+from .flows.linear import ActNorm, LULinear
 from .flows.permutation import Permutation
 from .flows.planar import PlanarFlow
 from .flows.radial import RadialFlow
@@ -17,10 +19,14 @@ from .fusion.explain import explain
 from .fusion.fuse import fuse, unfuse
 
 __all__ = [
+    "ActNorm",
     "AffineCoupling",
+    "AutoregressiveFlow",
     "Flow",
     "FlowTransform",
     "FusionError",
+    "LULinear",
+    "MaskedAutoregressive",
     "Permutation",
     "PlanarFlow",
     "RadialFlow",

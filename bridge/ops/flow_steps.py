@@ -6,6 +6,7 @@
 Code that a compiler or a transform is looking at asks `must_run_as_is` first.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -109,6 +110,17 @@ class Steps:
         """The log-det, plus the standard normal's log-density of ``y``."""
         return self._run(x, context, inverse, True)[1]
 
+    def stage_at(
+        self, place: int, x: Any, context: Any, inverse: bool
+    ) -> tuple[Callable[[bool], tuple[Any, Any]] | None, int]:
+        """The call of the stage that starts at this step, if one does; and the step that follows.
+
+        The call takes ``density``. It serves callers who run the other steps in a way of their own.
+        """
+        x, context = self._cast(x, context)
+        stage, end = self._stage(place, inverse, self._kind(x, context))
+        return None if stage is None else functools.partial(stage, x, context), end
+
     def explain(self, kind: Kind, inverse: bool = False) -> list[str]:
         """A line for each step in the order in which they run, under a line for each stage."""
         steps, lines = self._directed[inverse], []
@@ -123,13 +135,12 @@ class Steps:
     def _run(self, x: Any, context: Any, inverse: bool, density: bool) -> tuple[Any, Any]:
         steps, place, total = self._directed[inverse], 0, None
         while place < len(steps):
-            rows, given = self._cast(x, context)
-            stage, end = self._stage(place, inverse, self._kind(rows, given))
+            stage, end = self.stage_at(place, x, context, inverse)
             if stage is None:
                 x, own = steps[place].forward(x, context)
             else:
                 folds = density and end == len(steps)
-                x, own = stage(rows, given, folds)
+                x, own = stage(folds)
                 density = density and not folds
             place, total = end, own if total is None else total + own
         total = 0 if total is None else total

@@ -1,15 +1,16 @@
-"""Runs transforms one after another, and lets each coupling layer do its neighbours' copying."""
+"""Runs transforms one after another, as few kernels as their kinds allow."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Transform, constraints
 
 from bridge.internals import InverseTransform
+from bridge.ops.flow_steps import Steps
 
-from .context import takes_context
+from .context import broadcast_batch, takes_context
 from .coupling import Carry, Coupling
 from .coupling_links import Link, is_plain, run_links
 from .permutation import Permutation
@@ -97,48 +98,75 @@ def as_step(transform: nn.Module | Transform) -> nn.Module:
     return transform
 
 
-def run_chain(
-    steps: Sequence[Any],
-    contexts: Sequence[Tensor | None],
-    x: Tensor,
-    dims: tuple[int, int],
-    inverse: bool,
-) -> tuple[Tensor, Tensor]:
-    """Apply ``steps`` in the order given, and sum their log-dets over each event.
+class Chain(NamedTuple):
+    """Steps in the order in which they run, each with its context.
 
-    ``dims`` are the trailing axes of one event of ``x``, and of one context.
+    ``described`` has the same steps for the kernel that takes several at once, and may end in one
+    more, which makes the base a standard normal. ``context`` is what those are given.
     """
+
+    steps: Sequence[Any]
+    contexts: Sequence[Tensor | None]
+    inverse: bool
+    described: Steps | None
+    context: Tensor | None
+
+    def stage_at(
+        self, position: int, x: Tensor, dims: tuple[int, int]
+    ) -> tuple[Callable[[bool], tuple[Any, Tensor]] | None, int]:
+        """Return the call that runs the described steps from here on, and the position after it."""
+        context = self.context
+        if self.described is None or dims[0] != 1:
+            return None, position
+        if context is not None:
+            if dims[1] != 1 or not isinstance(context, Tensor):
+                return None, position
+            is_aligned = context.shape[:-1] == x.shape[:-1]
+            if not is_aligned and broadcast_batch(x.shape[:-1], context, 1) is None:
+                return None, position
+        return self.described.stage_at(position, x, context, self.inverse)
+
+
+def run_chain(chain: Chain, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tensor]:
+    """Apply the steps, and sum their log-dets over each event.
+
+    ``dims`` are the trailing axes of one event of ``x``, and of one context. If a kernel has taken
+    in the base as well, this returns None and the log-density.
+    """
+    steps, contexts, inverse = chain[:3]
     event_dim, context_dims = dims
     if x.dim() < event_dim:
         raise ValueError(f"an event has {event_dim} axes, got an input of shape {tuple(x.shape)}")
     carry, position = Carry(x), 0
     while position < len(steps):
         dims = event_dim, context_dims
-        links, position = _take_links(steps, contexts, position, carry.x, dims, inverse)
-        if links:
-            carry = run_links(links, carry, inverse)
-            continue
-        step, context = steps[position], contexts[position]
-        position += 1
-        x, log_det = call_step(step, carry.x, context, inverse, dims)
-        before, after = event_dims(step, inverse, context)
-        event_dim += after - before
-        carry = Carry(x, log_det if carry.log_det is None else carry.log_det + log_det)
+        stage, end = chain.stage_at(position, carry.x, dims)
+        if stage is not None:
+            has_base = end > len(steps)
+            values, log_det = stage(has_base)
+            position, values = end, None if has_base else values
+        else:
+            links, position = _take_links(chain, position, carry.x, dims)
+            if links:
+                carry = run_links(links, carry, inverse)
+                continue
+            step, context = steps[position], contexts[position]
+            position += 1
+            values, log_det = call_step(step, carry.x, context, inverse, dims)
+            before, after = event_dims(step, inverse, context)
+            event_dim += after - before
+        carry = Carry(values, log_det if carry.log_det is None else carry.log_det + log_det)
     if carry.log_det is None:
         return x, x.new_zeros(x.shape[: x.dim() - event_dim])
     return carry.x, carry.log_det
 
 
 def _take_links(
-    steps: Sequence[Any],
-    contexts: Sequence[Tensor | None],
-    position: int,
-    x: Tensor,
-    dims: tuple[int, int],
-    inverse: bool,
+    chain: Chain, position: int, x: Tensor, dims: tuple[int, int]
 ) -> tuple[list[Link], int]:
     """Return the coupling layers from ``position`` on, each with the permutation that follows it,
     and the position after them."""
+    steps, contexts, inverse = chain[:3]
     links: list[Link] = []
 
     def comes_next(kind: type) -> bool:
@@ -149,6 +177,8 @@ def _take_links(
 
     while comes_next(Coupling):
         if batch_for_rows(steps[position], x, contexts[position], dims) is not None:
+            break
+        if links and chain.stage_at(position, x, dims)[0] is not None:
             break
         links.append(Link(steps[position], contexts[position], None))
         position += 1

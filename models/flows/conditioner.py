@@ -55,17 +55,22 @@ def join_context(kept: Tensor, context: Tensor, dims: int) -> Tensor:
     """Append a ``(..., C)`` context to the features, at every pixel."""
     batch, (features, *pixels) = kept.shape[:-dims], kept.shape[-dims:]
     if context.shape[:-1] != batch:
-        try:
-            batch = torch.broadcast_shapes(batch, context.shape[:-1])
-        except RuntimeError:
-            raise ValueError(
-                f"a context of shape {tuple(context.shape)} does not broadcast with a batch of "
-                f"shape {tuple(batch)}"
-            ) from None
+        batch = joint_batch(batch, context)
         kept, context = kept.expand(*batch, features, *pixels), context.expand(*batch, -1)
     if pixels:
         context = context[(..., *[None] * len(pixels))].expand(*context.shape, *pixels)
     return torch.cat([kept, context], dim=-dims)
+
+
+def joint_batch(batch: torch.Size, context: Tensor) -> torch.Size:
+    """Return the batch that events and a ``(..., C)`` context broadcast to."""
+    try:
+        return torch.broadcast_shapes(batch, context.shape[:-1])
+    except RuntimeError:
+        raise ValueError(
+            f"a context of shape {tuple(context.shape)} does not broadcast with a batch of "
+            f"shape {tuple(batch)}"
+        ) from None
 
 
 def _is_stock(conditioner: nn.Module) -> bool:

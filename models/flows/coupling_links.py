@@ -17,7 +17,7 @@ from .coupling import AffineCoupling, Carry, Coupling, SplineCoupling
 # What a call of a layer, or of its conditioner, goes through.
 _METHODS = (
     *("__call__", "_wrapped_call_impl", "_call_impl", "__getattr__", "__getattribute__"),
-    *("forward", "inverse", "advance", "kept_features", "__iter__"),
+    *("forward", "inverse", "advance", "kept_features", "__iter__", "_run"),
 )
 
 

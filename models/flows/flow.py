@@ -1,15 +1,21 @@
 """A normalizing flow: a base distribution and the transforms that turn it into the data's."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, Transform, constraints
 
-from .chain import as_step, run_chain
+from bridge.ops.flow_description import Affine, elementwise, inverse_of
+from bridge.ops.flow_steps import Guard, Layers, Step, Steps, UnfitError
+
+from .chain import Chain, as_step, run_chain
 from .context import accepts, takes_context
 from .coupling import SplineCoupling
+from .coupling_links import is_plain
+from .described import entries, read_transforms, runner_of, steps_of, uses_descriptions
 from .permutation import Permutation
 from .steps import event_dims, map_shape, sum_trailing, support
 from .validation import check_count
@@ -35,6 +41,33 @@ class StandardNormal(nn.Module):
         # Validation would wait for the GPU.
         normal = Normal(self.loc, self.scale, validate_args=False)
         return Independent(normal, len(self.event_shape), validate_args=False)
+
+    def steps_after(self, transforms: nn.ModuleList, normalizing: bool) -> Steps:
+        """The transforms, and at the base's end of them the step that standardises it."""
+
+        def read(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
+            steps, describe = read_transforms(transforms, guard), partial(self._describe, guard)
+            base = Step("base", self, self._standardize, self._restore, describe)
+            return [*steps, base] if normalizing else [base.inverted(), *steps]
+
+        return runner_of(self, f"normalizing={normalizing}").current(transforms, read)
+
+    def _standardize(self, z: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (z - self.loc) / self.scale, -self.scale.log().sum()
+
+    def _restore(self, z: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        return z * self.scale + self.loc, self.scale.log().sum()
+
+    def _describe(self, guard: Guard, features: int, context: int | None) -> Layers:
+        """The kernel reads ``loc`` and ``scale`` in each call, since users temper a base there."""
+        guard.watch(self)
+        if guard.has_hooks(self) or not is_plain(self, StandardNormal):
+            raise UnfitError("it has hooks or code of its own")
+        if not self.loc.shape == self.scale.shape == self.event_shape == (features,):
+            raise UnfitError(f"its events are not vectors of {features} features")
+        return inverse_of(
+            [elementwise(Affine("raw"), entries(self, "loc"), entries(self, "scale"))]
+        )
 
 
 def _log_prob(base: Distribution, z: Tensor) -> Tensor:
@@ -110,7 +143,9 @@ class Flow(nn.Module):
     def log_prob(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Return the log-density of each event in ``x``."""
         base, data_dims = self._base(context)
-        z, log_det = self._run(x, context, data_dims, to_data=False)
+        z, log_det = self._run(x, context, data_dims, to_data=False, density=True)
+        if z is None:
+            return log_det
         if z.shape[z.dim() - len(base.event_shape) :] != base.event_shape:
             raise ValueError(
                 f"the base has events of shape {tuple(base.event_shape)}, but the transforms "
@@ -192,16 +227,28 @@ class Flow(nn.Module):
         return base, base.rsample(size) if base.has_rsample else base.sample(size)
 
     def _run(
-        self, x: Tensor, context: Tensor | None, event_dim: int, to_data: bool
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        event_dim: int,
+        to_data: bool,
+        density: bool = False,
+    ) -> tuple[Any, Tensor]:
+        """With ``density``, the result may be None and the log-density, as for `run_chain`."""
         steps = self._steps(to_data)
         contexts: list[Tensor | None] = [None] * len(steps)
         if context is not None:
             contexts = [context if takes_context(step) else None for step in steps]
             if all([own is None for own in contexts]) and not self._base_is_conditional():
                 raise ValueError("got a context, but neither the base nor a transform takes one")
-        dims = event_dim, self.context_dims
-        return run_chain(steps, contexts, x, dims, inverse=to_data == self.normalizing)
+        described = self._described(density) if uses_descriptions(self, x) else None
+        chain = Chain(steps, contexts, to_data == self.normalizing, described, context)
+        return run_chain(chain, x, (event_dim, self.context_dims))
+
+    def _described(self, density: bool) -> Steps:
+        if density and isinstance(self.base, StandardNormal):
+            return self.base.steps_after(self.transforms, self.normalizing)
+        return steps_of(self.transforms)
 
 
 class SplineFlow(Flow):

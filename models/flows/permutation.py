@@ -13,7 +13,7 @@ from .validation import check_count
 class Permutation(nn.Module):
     """``y[..., i] = z[..., order[i]]``, with log-det 0.
 
-    In a :class:`Flow`, the coupling layer that runs before it applies it as it writes.
+    In a :class:`Flow`, the layers beside it apply it in their own kernel.
 
     Args:
         order: Each of ``0 .. D - 1`` once. It is part of the ``state_dict``.
@@ -28,7 +28,7 @@ class Permutation(nn.Module):
         super().__init__()
         check_count("event_dim", event_dim)
         order = torch.as_tensor(order)
-        _check_order(order)
+        check_order(order)
         self.features, self.event_dim = len(order), event_dim
         self.register_buffer("order", order.to(torch.int64, copy=True))
         self._derive_tables()
@@ -61,7 +61,7 @@ class Permutation(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         # Kernels use the tables as addresses, so a damaged order must not get in.
         if prefix + "order" in state:
-            _check_order(state[prefix + "order"])
+            check_order(state[prefix + "order"])
         super()._load_from_state_dict(state, prefix, *args)
         if prefix + "order" in state:
             refresh_tables(self)
@@ -77,7 +77,8 @@ def refresh_tables(module: Any) -> None:
             setattr(module, name, old.copy_(new))
 
 
-def _check_order(order: Tensor) -> None:
+def check_order(order: Tensor) -> None:
+    """Refuse anything but a permutation."""
     whole = not order.is_floating_point() and order.dtype != torch.bool and order.dim() == 1
     if not whole or sorted(order.tolist()) != list(range(len(order))):
         raise ValueError(f"order must hold each of the integers 0 to D - 1 once, got {order}")

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from bridge.fuser.call import fused_call_of
 from bridge.fuser.explain import report
 
+from ..flows.explain import explain_own_flows
 from ..flows.libraries.fuse_flow import explain_flows
 from .fuse import check_fusable, fuse
 
@@ -30,7 +31,7 @@ def explain(module: Any, /, *inputs: Any, source: bool = False, **keywords: Any)
     """
     check_fusable("explain", module)
     is_alone = isinstance(module, nn.Module) and not inputs and not keywords
-    if is_alone and (flows := explain_flows(module)):
+    if is_alone and (flows := f"{explain_flows(module)}\n{explain_own_flows(module)}".strip()):
         return flows
     call = fused_call_of(getattr(module, "forward", module))
     if call is None:

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zuko.transforms import MonotonicAffineTransform, MonotonicRQSTransform
 
 import bridge
-from bridge.ops import coupling_run
+from bridge.ops import coupling_run, flow_steps
 from cupy_kernels.flows import coupling
 from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import EMULATED
@@ -98,12 +98,18 @@ def mixed_layers(**options):
 
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("make", [spline_layer, affine_layer])
-def test_a_layer_matches_its_definition(device, make, inverse):
+def test_a_layer_matches_its_definition(device, undescribed, make, inverse):
     check(lambda: [make(IRREGULAR)], inverse, 3 * torch.randn(70, 7, device=device))
 
 
+@pytest.fixture
+def undescribed(monkeypatch):
+    """The conditioners stay in torch, as those do that are too wide for the kernel."""
+    monkeypatch.setattr(flow_steps, "obstacle", lambda *_: "too wide")
+
+
 @pytest.fixture(params=["as one op", "one by one"])
-def either_way(request, monkeypatch):
+def either_way(request, monkeypatch, undescribed):
     """Layers with plain MLPs run as one op, up to a size."""
     if request.param == "one by one":
         monkeypatch.setattr(coupling_run, "MOST_GRADIENT_BYTES", 0)
@@ -116,17 +122,26 @@ def test_a_chain_with_permutations_and_a_context(device, either_way, inverse, hi
     check(lambda: mixed_layers(context=2, hidden=hidden), inverse, x, context)
 
 
-def test_a_chain_in_float32(device):
+@pytest.mark.parametrize("hidden", [(), (8, 8, 8)])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_a_chain_in_one_kernel(device, inverse, hidden):
+    x, context = doubles(7, 3, 9, device=device).permute(1, 2, 0), doubles(3, 9, 2, device=device)
+    check(lambda: mixed_layers(context=2, hidden=hidden), inverse, x, context)
+
+
+def test_a_chain_in_float32(device, undescribed):
     check(mixed_layers, False, torch.randn(70, 7, device=device))
 
 
-def test_a_chain_with_several_batch_axes_and_unbatched_weight_gradients(device, monkeypatch):
+def test_a_chain_with_several_batch_axes_and_unbatched_weight_gradients(
+    device, monkeypatch, undescribed
+):
     monkeypatch.setattr(coupling_run, "MOST_BATCHED_ROWS", 10)
     x, context = doubles(3, 9, 7, device=device), doubles(3, 9, 2, device=device)
     check(lambda: mixed_layers(context=2), False, x, context)
 
 
-def test_a_long_chain_gives_the_same_without_gradients(device):
+def test_a_long_chain_gives_the_same_without_gradients(device, undescribed):
     layers = [layer for _ in range(3) for layer in mixed_layers(context=2, hidden=(8, 8))]
     flow = Flow(7, layers).to(device)
     z, context = torch.randn(64, 7, device=device), torch.randn(64, 2, device=device)
@@ -157,7 +172,9 @@ def test_a_changed_conditioner_is_honoured(device, change):
     check(lambda: layers, False, doubles(70, 7, device=device))
 
 
-def test_layers_may_share_a_conditioner(device):
+@pytest.mark.parametrize("fixture", ["device", "undescribed"])
+def test_layers_may_share_a_conditioner(request, device, fixture):
+    request.getfixturevalue(fixture)
     net = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 4))
     layers = [affine_layer(mask, net) for mask in ([1, 1, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1])]
     check(lambda: layers, False, doubles(70, 4, device=device))
@@ -244,7 +261,7 @@ def test_an_empty_batch(device):
     assert not any(parameter.grad.any() for parameter in flow.parameters())
 
 
-def test_autocast_lowers_only_the_conditioner(device):
+def test_autocast_lowers_only_the_conditioner(device, undescribed):
     flow = Flow(7, [spline_layer(IRREGULAR)]).to(device)
     z = torch.randn(70, 7, device=device)
     with torch.autocast(device, torch.bfloat16):

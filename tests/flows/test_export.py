@@ -49,6 +49,11 @@ FLOWS = {
     "Sylvester": lambda: both_ways(models.SylvesterFlow(4, 2, 1)),
     "affine coupling": lambda: both_ways(models.AffineCoupling(MASK, hidden=[8])),
     "spline coupling": lambda: both_ways(models.SplineCoupling(MASK, hidden=[8])),
+    "autoregressive": lambda: both_ways(
+        models.Flow(
+            4, [models.ActNorm(4), models.MaskedAutoregressive(4, 0, [8]), models.LULinear(4)]
+        )
+    ).eval(),
     "per-sample planar": lambda: amortized(functional.planar_flow, (2, 4), (2, 4), (2,)),
     "per-sample radial": lambda: amortized(functional.radial_flow, (2, 4), (2,), (2,)),
     "spline": lambda: amortized(functional.rq_spline, (4, 8), (4, 8), (4, 7)),

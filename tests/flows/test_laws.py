@@ -11,7 +11,10 @@ from torch import nn
 
 import bridge
 from bridge.op.base import Op
+from models.flows.autoregressive import MaskedAutoregressive
 from models.flows.coupling import AffineCoupling, SplineCoupling
+from models.flows.described import VectorLayer
+from models.flows.linear import ActNorm, LULinear
 from models.flows.permutation import Permutation
 from models.flows.planar import PlanarFlow, planar_flow
 from models.flows.radial import RadialFlow, radial_flow
@@ -61,6 +64,10 @@ TRANSFORMS = {
     "affine coupling": lambda: AffineCoupling(MASK, hidden=(4,)),
     "spline coupling": lambda: SplineCoupling(MASK, bins=4, hidden=(4,)),
     "permutation": lambda: Permutation([2, 0, 1]),
+    "affine autoregressive": lambda: MaskedAutoregressive(DIM, hidden=(4,), order=[1, 2, 0]),
+    "spline autoregressive": lambda: MaskedAutoregressive(DIM, 0, (4,), "spline", bins=4),
+    "LU": lambda: LULinear(DIM),
+    "ActNorm": lambda: ActNorm(DIM).eval(),
 }
 
 
@@ -216,6 +223,10 @@ def test_cuda_graph_replays_on_new_inputs(directed, device):
 @pytest.mark.gpu
 def test_the_host_never_waits(directed, device):
     z = samples(device)
+    if any(isinstance(module, VectorLayer) for module in directed.modules()):
+        results_and_gradients(
+            directed, directed, z
+        )  # The first call reads masks and uploads plans.
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = results_and_gradients(directed, directed, z)

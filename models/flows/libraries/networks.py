@@ -12,6 +12,7 @@ from torch import nn
 from bridge.ops.flow_description import Activation, Entries, Gate, Indices, Input, Linear, Sum
 from bridge.ops.flow_guard import Guard, UnfitError, source
 
+from ..made import MaskedLinear
 from .known import path_of, recognise
 
 _FUNCTIONS: dict[Any, tuple[str, float]] = {
@@ -231,6 +232,7 @@ _NETWORKS: dict[str, Callable[[Reader, Any, Any], Any]] = {
     path_of(nn.Dropout): _dropout,
     path_of(nn.Linear): _linear,
     path_of(nn.Sequential): _sequential,
+    path_of(MaskedLinear): _masked_linear,
     "zuko.nn.Linear": _linear,
     "zuko.nn.MaskedLinear": _masked_linear,
     "zuko.nn.Residual": lambda reader, block, x: Sum(_hidden(x), _sequential(reader, block, x)),
