@@ -38,12 +38,17 @@ class Executor:
 
     The caller promises that nothing else holds the inputs `private`, so results may overwrite them.
     The inputs `exposed` may change before backward, which therefore reads copies of them.
+    After its outputs it returns `echoes`, which index the inputs and then the outputs, again.
     """
 
     def __init__(
-        self, chain: Chain, private: tuple[int, ...] = (), exposed: tuple[int, ...] = ()
+        self,
+        chain: Chain,
+        private: tuple[int, ...] = (),
+        exposed: tuple[int, ...] = (),
+        echoes: tuple[int, ...] = (),
     ) -> None:
-        self.chain, self.private, self.exposed = chain, private, exposed
+        self.chain, self.private, self.exposed, self.echoes = chain, private, exposed, echoes
         self.key = serialize.dumps(chain)
         self._is_empty = any(node.numel == 0 for node in chain.nodes)
         self._ops: dict[object, ChainOp] = {}
@@ -51,17 +56,21 @@ class Executor:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The outputs, for tensors of the chain's shapes and dtypes, in any layout."""
         if self._is_empty or not runs_kernels(tensors[0]):
-            return evaluate(self.chain, self._shielded(tensors))
+            return self._echoed(tensors, evaluate(self.chain, self._shielded(tensors)))
         if torch.compiler.is_compiling() or is_traced():
-            return run_traced(self.key, tensors)
+            return self._echoed(tensors, run_traced(self.key, tensors))
         if needs_formula():
-            return evaluate(self.chain, tensors)
+            return self._echoed(tensors, evaluate(self.chain, tensors))
         tensors = tuple([t.resolve_neg() if t.is_neg() else t for t in tensors])
         op = self._op(tensors, tensors[0].device)
         if self.exposed and op.needs and (copied := set(self.exposed).intersection(op.reads or ())):
             tensors = tuple([t.clone() if i in copied else t for i, t in enumerate(tensors)])
             op = self._op(tensors, tensors[0].device)
         return tuple(op.directly(tensors, ()))
+
+    def _echoed(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Outside the kernels, autograd adds the gradients."""
+        return *outputs, *[(*tensors, *outputs)[index] for index in self.echoes]
 
     def _shielded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A formula skips a clone, and so may keep an exposed input where eager keeps its copy."""
@@ -108,7 +117,7 @@ class Executor:
         if op is None:
             self._check(tensors)
             layouts = list(map(layout_of, tensors))
-            op = self._ops[key] = ChainOp(self.chain, layouts, tuple(needs), device, self.private)
+            op = self._ops[key] = ChainOp(self.chain, layouts, tuple(needs), device, self.private, self.echoes)
         return op
 
     def _check(self, tensors: Sequence[Tensor]) -> None:

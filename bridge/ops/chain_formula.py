@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cupy_kernels.reductions.ir.maps import IndexMap, Resampling
 from cupy_kernels.reductions.ir.nodes import (
     Chain,
     Node,
@@ -80,6 +81,16 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
             return x.detach()
         case "interleave":
             return _interleave(x, node)
+        case "expand":
+            return x.expand(node.shape)
+        case "cat":
+            return torch.cat(args, node.cut.dim)
+        case "resample":
+            for each in node.resampling.maps:
+                rows = x.movedim(each.dim, -1)
+                mapped = _resample(rows.reshape(-1, 1, each.inputs), node.resampling, each)
+                x = mapped.reshape(*rows.shape[:-1], each.outputs).movedim(-1, each.dim)
+            return x
     raise NotImplementedError(f"no torch formula for {node}")
 
 
@@ -91,6 +102,30 @@ def _interleave(x: Tensor, node: Node) -> Tensor:
         positions = x.ndim - len(periods)
         x = x.movedim((positions, 1), (-2, -1)).flatten(-2).narrow(-1, shift, size)
     return x
+
+
+def _resample(rows: Tensor, resampling: Resampling, each: IndexMap) -> Tensor:
+    """One map, along the last of three dims."""
+    _, inputs, outputs, amount, factor = each
+    match kind := resampling.kind:
+        case "circular" if inputs == outputs:
+            return rows.roll(amount, -1)
+        case "constant" | "replicate" | "reflect" | "circular":
+            fill = resampling.fill if kind == "constant" else None
+            return F.pad(rows, (amount, outputs - inputs - amount), kind, fill)
+        case "flip":
+            return rows.flip(-1)
+        case "average":
+            return F.adaptive_avg_pool1d(rows, outputs)
+        case "windows":
+            count, places = outputs // amount, torch.arange(outputs, device=rows.device)
+            index = places // amount * inputs // count + places % amount
+            is_past = index * count >= (places // amount + 1) * inputs
+            return rows[..., index.clamp(max=inputs - 1)].masked_fill(is_past, resampling.fill)
+    mode, size = kind.removesuffix("-corners"), None if factor else outputs
+    corners = kind != mode if mode == "linear" else None
+    result: Tensor = F.interpolate(rows, size, factor, mode, corners)
+    return result
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from bridge.op.base import Needs, Op
 from bridge.op.replay import Replays
 from cupy_kernels.reductions.emit.plan import Layout
 from cupy_kernels.reductions.ir.gradient import NoGradientKernel, dependents, differentiate
-from cupy_kernels.reductions.ir.nodes import Chain
+from cupy_kernels.reductions.ir.nodes import Chain, Output
 
 from .chain_formula import evaluate
 from .chain_launch import Launcher, gradient_strides, layout_of
@@ -24,6 +25,7 @@ class ChainOp(Op):
     """A chain's kernels, for inputs of one layout and one set of wanted gradients.
 
     A result or a gradient may be written over one of the inputs `private`, which only it holds.
+    The `echoes` index the inputs and then the outputs: each is a further result in the same memory.
     """
 
     def __init__(
@@ -33,7 +35,13 @@ class ChainOp(Op):
         needs: Needs,
         device: torch.device,
         private: Sequence[int] = (),
+        echoes: Sequence[int] = (),
     ) -> None:
+        launched, self._echoes = chain, echoes
+        if echoes:
+            given = [*(Output(node, node.dtype) for node in chain.inputs), *chain.outputs]
+            outputs = (*chain.outputs, *(given[index] for index in echoes))
+            chain = dataclasses.replace(chain, outputs=outputs, inherited_dtype=chain.compute_dtype)
         self.chain, self.needs, self.gradient = chain, needs, None
         self._wanted = wanted = {
             index: gradient_strides(chain.inputs[index].shape, layouts[index].strides)
@@ -48,7 +56,7 @@ class ChainOp(Op):
         else:
             used = set(Chain(chain.inputs, chain.outputs).nodes)
             self.reads, keep = [i for i, node in enumerate(chain.inputs) if node in used], []
-        self.launcher = Launcher(chain, layouts, device, keep, spare=() if wanted else private)
+        self.launcher = Launcher(launched, layouts, device, keep, spare=() if wanted else private)
         self._spare = [place for place, index in enumerate(self.reads) if index in private]
         self._backward: dict[Hashable, Launcher] = {}
         self._constants: dict[Needs, list[int]] = {}
@@ -66,9 +74,17 @@ class ChainOp(Op):
         """Starts compiling both ways, for meta inputs and gradients laid out as the outputs."""
         self.launcher.prepare()
         if self.gradient:
-            results, count = self.launcher.allocate(blanks), self.results
+            results, count = self._echoed(blanks, self.launcher.allocate(blanks)), self.results
             given = [*(blanks[i] for i in self.gradient.reads), *results[count:], *results[:count]]
             self._backward_launcher(given, last_use=True).prepare()
+
+    def launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+        outputs = super().launch(tensors, options, save)
+        return self._echoed(tensors, outputs) if self._echoes else outputs
+
+    def _echoed(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+        given, count = (*tensors, *outputs), self.results - len(self._echoes)
+        return [*outputs[:count], *[given[i].detach() for i in self._echoes], *outputs[count:]]
 
     def constants(self, needs: Needs) -> Sequence[int]:
         if needs not in self._constants:

@@ -67,15 +67,15 @@ __device__ __forceinline__ auto read(const Place& place, const T* data, const St
 }
 
 // Each element's offset under `strides`, as a number. It tells which of tied elements is first.
-template <Axes AXES>
-__device__ __forceinline__ auto position(const Tile& tile, const Strides& strides) {
+template <Axes AXES, class Place>
+__device__ __forceinline__ auto position(const Place& place, const Strides& strides) {
   using Result = ValuesOver<AXES>;
   Result result;
 #pragma unroll
   for (int row = 0; row < Result::HEIGHT; ++row) {
 #pragma unroll
     for (int column = 0; column < Result::WIDTH; ++column) {
-      result.item[row][column] = Real(offset<AXES>(tile.source(row, column), strides));
+      result.item[row][column] = Real(offset<AXES>(place.source(row, column), strides));
     }
   }
   return result;

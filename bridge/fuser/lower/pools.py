@@ -1,11 +1,13 @@
-"""Window pools, and the adaptive pools that are global or amount to a window."""
+"""Window pools, and adaptive ones."""
 
 import functools
+import math
 from typing import Any
 
 import torch.nn.functional as F
 
 from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.maps import IndexMap, Resampling
 from cupy_kernels.reductions.ir.nodes import Node, Shape, Window
 
 from ..errors import UnsupportedError
@@ -47,22 +49,37 @@ def _pool(op: str, x: Lazy, rank: int, sizes: tuple[Any, ...], *settings: Any) -
     )
 
 
-def _adaptive(op: str, x: Lazy, rank: int, output_size: Any) -> Lazy:
+def _longest_window(each: IndexMap) -> int:
+    """Windows start at every multiple of the sizes' common divisor, counted in 1 / outputs."""
+    latest = each.outputs - math.gcd(each.inputs, each.outputs)
+    return -(-(latest + each.inputs) // each.outputs)
+
+
+def adaptive_pool(op: str, x: Lazy, rank: int, output_size: Any) -> Lazy:
     _check_rank(x, rank)
     space = x.shape[-rank:]
     if isinstance(output_size, (tuple, list)):
         pairs = zip(output_size, space, strict=True)
         output_size = [size if wanted is None else wanted for wanted, size in pairs]
     sizes = per_dim(output_size, rank)
-    if any(wanted < 1 or size % wanted for size, wanted in zip(space, sizes, strict=True)):
-        raise UnsupportedError(f"windows that take {space} to {sizes} are not all alike")
-    kernel = tuple(size // wanted for size, wanted in zip(space, sizes, strict=True))
-    whole = [dim - rank for dim, wanted in enumerate(sizes) if wanted == 1]
+    maps = [IndexMap(d, x.shape[d], n) for d, n in enumerate(sizes, x.ndim - rank)]
+    uneven = [each for each in maps if each.outputs < 1 or each.inputs % each.outputs]
+    if any(not 0 < each.inputs * each.outputs < 2**31 for each in uneven):
+        raise UnsupportedError(f"the windows that take {space} to {sizes} are none, or too many")
+    kernel = tuple(map(_longest_window, maps))
+    whole = [each.dim for each in maps if each.outputs == 1]
 
     def build(builder: Builder, node: Node) -> Node:
-        if all(wanted == 1 or k == 1 for wanted, k in zip(sizes, kernel, strict=True)):
+        if all(each.outputs in (1, each.inputs) for each in maps):
             is_mean = op == "avg_pool"
             return builder.mean(node, whole) if is_mean else builder.reduce("max", node, whole)
+        if uneven and op == "avg_pool":
+            rest = tuple(each for each in maps if each.outputs not in (1, each.inputs))
+            node = builder.mean(node, whole) if whole else node
+            return builder.resample(node, Resampling("average", rest))
+        # Uneven windows are first laid side by side, and filled up to one length.
+        laid = [m._replace(outputs=m.outputs * _longest_window(m), amount=_longest_window(m)) for m in uneven]
+        node = builder.resample(node, Resampling("windows", tuple(laid), -math.inf))
         return getattr(builder, op)(node, Window(kernel, kernel, (0,) * rank, (1,) * rank))
 
     eager = eager_result(_prototype(f"adaptive_{op}{rank}d", tuple(min(n, 2) for n in sizes)), x)
@@ -106,11 +123,11 @@ def _register(rank: int) -> None:
     @lowers(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(input: Lazy, output_size: Any, return_indices: bool = False) -> Lazy:
         _refuse_indices(return_indices)
-        return _adaptive("max_pool", input, rank, output_size)
+        return adaptive_pool("max_pool", input, rank, output_size)
 
     @lowers(f"adaptive_avg_pool{rank}d")
     def adaptive_avg_pool(input: Lazy, output_size: Any) -> Lazy:
-        return _adaptive("avg_pool", input, rank, output_size)
+        return adaptive_pool("avg_pool", input, rank, output_size)
 
 
 for _rank in (1, 2, 3):

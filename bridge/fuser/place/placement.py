@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from bridge.ops.chain_launch import gradient_strides
 from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from ..lower.layout import channels_last, dense_like, same_layout
 from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
 from ..steps import Step, donate_conv_outputs, executor_of
 from .forms import IN_TORCH, Form, Forms, any_layout
+from .growing import share_cats
 
 # A pointwise value of up to this many ops is computed again rather than stored.
 _RECOMPUTED_OPS = 4
@@ -56,6 +58,7 @@ class Placement:
         self._counters = list(counters)
         values = _ancestors([*results, *forced], stop=lambda _: False)
         self._exact = dict.fromkeys(map(owner_of, results))
+        shared = share_cats(values, self._exact)
         self._forms = Forms(values, self._exact)
         self._unfinished = dict.fromkeys(value for value in forced if value.build)
 
@@ -64,7 +67,11 @@ class Placement:
             is_slice = value.role is Role.VIEW and value.build is None
             depth[value] = is_slice + max(map(depth.__getitem__, value.operands), default=0)
             if value.role in IN_TORCH:
-                self._call(value)
+                self._call(value, self._forms.written(value))
+            elif value in shared:
+                self._call(value, Form(value.dtype, shared[value]))
+            elif value.joins is not None:
+                self._fetch(value, self._form_of_cat(value))
             elif depth[value] == _MOST_NESTED_SLICES and is_slice:
                 self._fetch(value, any_layout(value))
             else:
@@ -83,10 +90,16 @@ class Placement:
         self.steps.append(Step(function, tuple(reads), register, label, reason))
         return register
 
-    def _call(self, value: Lazy) -> None:
+    def _call(self, value: Lazy, written: Form) -> None:
         reads = [self._fetch(x, self._forms.read(value, x)) for x in value.operands]
         register = self._emit(value.call, reads, value.label, value.reason)
-        self._stored[value][self._forms.written(value)] = register
+        self._stored[value][written] = register
+
+    def _form_of_cat(self, cat: Lazy) -> Form:
+        """A cat is always stored, so it may as well be in a form that is wanted."""
+        forms = [self._forms.read(user, cat) for user in self._forms.users[cat]]
+        forms += [Form(cat.dtype, cat.strides)] * (cat in self._exact)
+        return min(forms, key=lambda form: form.strides is None)
 
     def _finish(self) -> None:
         """Compute the results. Those that share work share a chain, and so a pass over it."""
@@ -252,6 +265,7 @@ class Placement:
         """Where any layout will do: that of the largest source, so that nothing is transposed."""
         largest = max(sources, key=lambda source: source.numel)
         strides = next(iter(self._stored[largest])).strides
+        strides = strides and gradient_strides(largest.shape, strides)  # Without its gaps.
         if largest.ndim == value.ndim >= 3 and strides in (None, channels_last(largest.shape)):
             return channels_last(value.shape)
         return dense_like(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
+from ..ir.maps import MAPS
 from ..ir.nodes import Node
 from ..ir.pointwise import COMPARISONS
 from ..schedule.geometry import Geometry
@@ -93,6 +94,8 @@ def _ops(geometry: Geometry) -> Iterator[tuple[Value, str]]:
         node = value.node
         if value.kind in ("reduce", "merge"):
             yield value, node.reduction.reducer
+        elif value.kind == "pool" and node.op == "resample":
+            yield value, "grad_" * node.resampling.transposed + MAPS[node.resampling.kind].label
         elif value.kind == "pool":
             yield value, node.op.removesuffix("_winner")
         elif value.kind == "compute" and node.op == "pointwise":

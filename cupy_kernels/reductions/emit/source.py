@@ -20,11 +20,10 @@ from ..schedule.geometry import Geometry
 from ..schedule.grouping import Operand
 from ..schedule.memory import Buffer, Target
 from ..schedule.trace import Value
-from ..schedule.work import tap_count
 from .naming import Identifiers, axis_names, axis_set, kernel_name, summary
+from .taps import TapLoop, indented
 
 BEFORE, WITHIN, AFTER = range(3)  # The sweep.
-_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, ragged, input size, output size"
 
 _KERNEL = """\
 // {summary}
@@ -39,7 +38,7 @@ constexpr bool REUSES_SHARED = {reuses_shared};
 }}
 #include "reductions/{reduce}.cuh"
 #include "reductions/transpose.cuh"
-#include "reductions/window.cuh"
+#include "reductions/{taps}.cuh"
 {defined}using namespace ck;
 
 // Each read and write lists the axes along which its tensor varies. The inner axes make up the
@@ -145,11 +144,12 @@ class _Writer:
             tiling=self.geometry.tiling,
             reuses_shared=str(self.geometry.reuses_shared).lower(),
             reduce="cluster" if cluster > 1 else "reduce",
+            taps="resample" if any(v.node.op == "resample" for v in self.trace.values) else "window",
             cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
             occupancy=self.geometry.occupancy,
-            fields="\n".join(_indented(fields)),
-            parameters=",\n".join(_indented(_indented([*parameters, "const Numbers n"]))),
-            body="\n".join(_indented(self._body())),
+            fields="\n".join(indented(fields)),
+            parameters=",\n".join(indented(indented([*parameters, "const Numbers n"]))),
+            body="\n".join(indented(self._body())),
         )
         return Generated(name, ops, text, list(self.pointers), self._numbers(backwards))
 
@@ -168,7 +168,7 @@ class _Writer:
         loop = (
             f"for (Sweep<{'XY'[self.grouping.swept]}> step(tile); step.more(); step.advance()) {{"
         )
-        return [*before, loop, *_indented(within), "}", *after]
+        return [*before, loop, *indented(within), "}", *after]
 
     def _stage(self, value: Value) -> int:
         if self.grouping.swept is None:
@@ -191,7 +191,9 @@ class _Writer:
             if axis in self.pool_of:
                 place, lines = "tap", self.in_window.setdefault(self.pool_of[axis], [])
         if value.kind == "pool":
-            lines.extend(self._pool(value, place))
+            body = [*self.in_window.get(value, []), f"{name}.take(tap, {self._arguments(value)});"]
+            loop = TapLoop(self.geometry, value, name, place, self._index, self._number)
+            lines.extend(loop.lines(body))
         elif value.kind not in ("reduce", "merge"):
             lines.append(f"const auto {name} = {self._expression(value, place)};")
         else:
@@ -249,9 +251,7 @@ class _Writer:
         axes, strides = self._axes(operand), self._strides(operand)
         if operand.buffer is None:
             return f"position<{axes}>({place}, {strides})"
-        address = self._address(operand.buffer, operand.word)
-        if operand.start:
-            address += f" + {self._index(f'{address}_start', [operand.start])}"
+        address = self._address(operand.buffer, operand.word, operand.start)
         arguments = f"{place}, {address}, {strides}"
         if run := self.geometry.turn_run(operand):
             return f"read_transposed<{axes}, {run}>({arguments})"
@@ -275,47 +275,9 @@ class _Writer:
             else f"write<{axes}, {self.geometry.access(operand)}>"
         )
         for word, source in enumerate(sources):
-            place, address = (
-                "step" if stage == WITHIN else "tile",
-                self._address(target.buffer, word),
-            )
+            place = "step" if stage == WITHIN else "tile"
+            address = self._address(target.buffer, word, target.start)
             self.lines[stage].append(f"{call}({place}, {address}, {strides}, {source});")
-
-    def _pool(self, value: Value, place: str) -> list[str]:
-        node, name = value.node, self.names[value]
-        window = node.window
-        dims = len(window.kernel)
-        sizes = (node.args[0].shape[-dims:], node.shape[-dims:])
-        inputs, outputs = reversed(sizes) if node.op == "unpool" else sizes
-        slides = []
-        for dim, axis in reversed(list(enumerate(value.pool.along))):
-            stride, padding = window.stride[dim], window.padding[dim]
-            ragged = padding > 0 or (outputs[dim] - 1) * stride + window.spans[dim] > inputs[dim]
-            constants = (window.kernel[dim], stride, padding, window.dilation[dim], ragged)
-            slides.append(
-                f"{{{self.geometry.number_of(axis)}, {', '.join(map(str, constants)).lower()}, "
-                f"{self._index(f'{name}_input{dim}', [inputs[dim]])}, "
-                f"{self._index(f'{name}_output{dim}', [outputs[dim]])}}},"
-            )
-        averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
-        varying = {self.geometry.number_of(axis) for axis in (*value.axes, *value.pool.along)}
-        pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
-        tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(value)
-        # Whole rows of the window at a time, as many as keep the registers few.
-        unroll = taps if taps <= 9 else window.kernel[-1] if window.kernel[-1] <= 9 else 4
-        return [
-            f"const Window<{dims}> {name}_window = {{{{",
-            *_indented(_indented([_SLIDE_FIELDS, *slides])),
-            f"}}, {averaging}}};",
-            f"{pool}<{axis_set(self.geometry, varying)}> {name};",
-            f"#pragma unroll {unroll}",
-            f"for (int i = 0; i < {taps}; ++i) {{",
-            f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
-            *_indented(self.in_window.get(value, [])),
-            f"  {name}.take(tap, {self._arguments(value)});",
-            "}",
-            *([f"{name}.divide({place}, {name}_window);"] if node.op == "avg_pool" else []),
-        ]
 
     def _number(self, node: Node) -> str:
         if node.op == "scalar":
@@ -332,23 +294,24 @@ class _Writer:
             self.pointers[buffer] = self.identifiers.new(f"{buffer.role}_{self.contents[buffer]}")
         return self.pointers[buffer]
 
-    def _address(self, buffer: Buffer, word: int) -> str:
+    def _address(self, buffer: Buffer, word: int, start: int) -> str:
         pointer = self._pointer(buffer)
+        if start:
+            return f"{pointer} + {self._index(f'{pointer}_start', [start])}"
         if word == 0:
             return pointer
         assert buffer.strides is not None
         return f"{pointer} + {word} * {self._index(f'{pointer}_word', [buffer.strides[1]])}"
 
     def _index(self, name: str, numbers: list[int]) -> str:
+        while self.indices.get(name, numbers) != numbers:
+            name += "_again"
         self.indices[name] = numbers
         return f"n.{name}"
 
     def _strides(self, operand: Operand) -> str:
         name = self._pointer(operand.buffer) if operand.buffer else "position"
-        strides = self.geometry.strides(operand)
-        while self.indices.get(name, strides) != strides:
-            name += "_again"
-        return self._index(name, strides)
+        return self._index(name, self.geometry.strides(operand))
 
     def _axes(self, operand: Operand) -> str:
         strides = self.geometry.strides(operand)
@@ -387,7 +350,3 @@ def _reducer(node: Node) -> str:
 
 def _finisher(node: Node) -> str:
     return f"{_reducer(node)}::{node.reduction.result.title()}"
-
-
-def _indented(lines: list[str]) -> list[str]:
-    return [line if line.startswith("#") else f"  {line}" for line in lines]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from .maps import Resampling
 from .nodes import (
     REDUCERS,
     Chain,
+    Cut,
     Detail,
     Node,
     Output,
@@ -24,6 +26,8 @@ Operand = Node | float
 Dims = int | Iterable[int]
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+# Past this many taps, dims are resampled in separate passes.
+_MOST_TAPS = 16
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
 
 
@@ -140,6 +144,27 @@ class Builder:
             raise ValueError(f"{tuple(order)} is not an order of {rank} dims")
         order = tuple(dim % rank for dim in order) if rank else ()
         return self.node("permute", [x], [x.shape[dim] for dim in order], order)
+
+    def expand(self, x: Node, shape: Shape) -> Node:
+        """x, broadcast to `shape`."""
+        return x if x.shape == shape else self.node("expand", [x], shape)
+
+    def resample(self, x: Node, resampling: Resampling) -> Node:
+        """x, read through an index map along each of some dims."""
+        for stage in resampling.stages(_MOST_TAPS):
+            sizes = {m.dim: m.inputs if stage.transposed else m.outputs for m in stage.maps}
+            shape = [sizes.get(dim, size) for dim, size in enumerate(x.shape)]
+            x = self.node("resample", [x], shape, stage)
+        return x
+
+    def cat(self, pieces: Sequence[Node], dim: int) -> Node:
+        """The pieces, joined along `dim`."""
+        (dim,) = normalize_dims(dim, len(pieces[0].shape))
+        if len({(len(x.shape), x.shape[:dim], x.shape[dim + 1 :]) for x in pieces}) > 1:
+            raise ValueError(f"cannot join shapes {[x.shape for x in pieces]} along dim {dim}")
+        shape = list(pieces[0].shape)
+        shape[dim] = sum(x.shape[dim] for x in pieces)
+        return self.node("cat", pieces, shape, Cut(dim)) if len(pieces) > 1 else pieces[0]
 
     def cast(self, x: Node, dtype: str) -> Node:
         """x rounded to `dtype`. Outputs are rounded anyway: this is for an explicit `.to()`."""

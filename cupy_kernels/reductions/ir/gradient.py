@@ -6,7 +6,7 @@ which forward keeps. It recomputes everything else. It uses these ops beside tho
 | op              | args               | value                                                  |
 |-----------------|--------------------|--------------------------------------------------------|
 | grad            | g, operands        | g times the derivative of an op by one of its operands |
-| expand          | x                  | x, broadcast to the node's shape                       |
+| slice           | g                  | a piece of the gradient of a cat                       |
 | max_pool_winner | x                  | the number of each window's largest tap                |
 | unpool          | g, winner if a max | the gradient of a pool                                 |
 | copy            | x                  | x, stored in the layout of the pool's input            |
@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from .builder import Builder, Operand, reduced_count
 from .names import name_values
-from .nodes import REDUCERS, Chain, Derivative, Detail, Node, Output, Shape
+from .nodes import REDUCERS, Chain, Cut, Derivative, Detail, Node, Output, Shape
 from .pointwise import TESTS
 
 _KEPT = ("reduce", "max_pool", "max_pool_winner", "avg_pool")
@@ -108,13 +108,17 @@ def _stops_gradients(node: Node) -> bool:
     return node.op == "detach" or node.applies(*TESTS)
 
 
+def _is_kept(node: Node) -> bool:
+    return node.op in _KEPT or (node.op == "resample" and 4 * node.numel <= node.args[0].numel)
+
+
 class _Tape(Builder):
     def __init__(self, forward: Chain, wanted: Sequence[Node]) -> None:
         super().__init__()
         self.compute_dtype = forward.compute_dtype
         self.gradients: dict[Node, Node] = {}
         self.active = dependents(forward, wanted)
-        self.keepable = {node for node in forward.nodes if node.op in _KEPT}
+        self.keepable = {node for node in forward.nodes if _is_kept(node)}
         for node in forward.nodes:
             self.adopt(node)
 
@@ -145,12 +149,21 @@ class _Tape(Builder):
                     if arg in self.active:
                         self.give(arg, self._of_pointwise(node, index, g))
             case "reduce":
-                self.give(x, self._expand(self._of_reduce(node, g), x.shape))
+                self.give(x, self.expand(self._of_reduce(node, g), x.shape))
             case "max_pool" | "avg_pool":
                 args = [self.node("copy", [g], g.shape)]
                 if node.op == "max_pool":
                     args.append(self._kept("max_pool_winner", node, node.window))
                 self.give(x, self.node("unpool", args, x.shape, node.window))
+            case "resample":
+                self.give(x, self.resample(g, node.resampling._replace(fill=0.0, transposed=True)))
+            case "cat":
+                dim, start = node.cut
+                for piece in node.args:
+                    self.give(piece, self._slice(g, piece.shape, Cut(dim, start)))
+                    start += piece.shape[dim]
+            case "expand":
+                self.give(x, g)
             case "reshape":
                 self.give(x, self.reshape(g, x.shape))
             case "permute":
@@ -215,7 +228,7 @@ class _Tape(Builder):
                     raise NoGradientKernel(f"{reducer} over {reduced_count(node)} elements")
                 position = self.position(x.shape, dims)
                 first = self.reduce("amin", self._where_same(x, node, position, math.inf), dims)
-                return self._where_same(self._expand(position, x.shape), first, g, 0)
+                return self._where_same(self.expand(position, x.shape), first, g, 0)
             case "moments", "mean":
                 return self.mul(g, self.scalar(1 / reduced_count(node)))
             case "moments", "variance":
@@ -244,8 +257,11 @@ class _Tape(Builder):
         self.keepable.add(node)
         return node
 
-    def _expand(self, x: Node, shape: Shape) -> Node:
-        return x if x.shape == shape else self.node("expand", [x], shape)
+    def _slice(self, g: Node, shape: Shape, cut: Cut) -> Node:
+        """A slice is read from memory, so that of a sum is taken of its terms."""
+        if g.applies("add") and all(term.shape == g.shape for term in g.args):
+            return self.add(*(self._slice(term, shape, cut) for term in g.args))
+        return self.node("slice", [g], shape, cut)
 
     def _where_same(self, a: Node, b: Node, then: Node, otherwise: Operand) -> Node:
         other = otherwise if isinstance(otherwise, Node) else self.constant(otherwise)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from .maps import MAPS
 from .nodes import Chain, Node, ancestors
 
-_VIEWS = ("reshape", "permute", "detach", "copy", "expand", "interleave", "cast")
+_VIEWS = ("reshape", "permute", "detach", "copy", "expand", "interleave", "slice", "cast")
 _ARITHMETIC = {"add": "sum", "sub": "difference", "mul": "product", "div": "quotient"}
 # What a parameter is called by the op that uses it.
 _PARAMETERS = {"add": "bias", "sub": "offset", "mul": "weight", "div": "divisor"}
@@ -71,6 +72,8 @@ def _name_result(node: Node, operands: list[str], parts: Mapping[tuple[str, str]
             return f"grad_{operands[1 + node.derivative.operand]}"
         case "max_pool_winner":
             return "winner"
+        case "resample":
+            return MAPS[node.resampling.kind].label
     return operands[0] if node.op in _VIEWS else node.op
 
 

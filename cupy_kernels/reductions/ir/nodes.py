@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from .maps import Resampling
+
 Shape = tuple[int, ...]
 _Detail = TypeVar("_Detail")
 
@@ -94,6 +96,13 @@ class Phases(NamedTuple):
     shifts: Shape
 
 
+class Cut(NamedTuple):
+    """The dim along which a `cat` joins, or along which a `slice` is taken from `start`."""
+
+    dim: int
+    start: int = 0
+
+
 class Derivative(NamedTuple):
     """What a `grad` node multiplies by: a pointwise op's derivative by one of its operands."""
 
@@ -101,7 +110,7 @@ class Derivative(NamedTuple):
     operand: int
 
 
-Detail = str | float | Shape | Reduction | Window | Phases | Derivative | None
+Detail = str | float | Shape | Reduction | Window | Phases | Resampling | Cut | Derivative | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,6 +129,9 @@ class Node:
     | permute            | x        | the order of the dims                          |
     | cast               | x        | dtype name                                     |
     | interleave         | x        | Phases                                         |
+    | expand             | x        |                                                |
+    | resample           | x        | Resampling                                     |
+    | cat                | pieces   | Cut                                            |
 
     gradient.py adds a few ops of its own.
     """
@@ -162,6 +174,14 @@ class Node:
     @property
     def phases(self) -> Phases:
         return self._typed(Phases)
+
+    @property
+    def resampling(self) -> Resampling:
+        return self._typed(Resampling)
+
+    @property
+    def cut(self) -> Cut:
+        return self._typed(Cut)
 
     @property
     def derivative(self) -> Derivative:

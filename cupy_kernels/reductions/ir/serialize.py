@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from .nodes import Chain, Node, Output, Phases, Reduction, Update, Window
+from .maps import IndexMap, Resampling
+from .nodes import Chain, Cut, Detail, Node, Output, Phases, Reduction, Update, Window
 
 _VERSION = 1
-_DETAILS = {"reduce": Reduction, "max_pool": Window, "avg_pool": Window, "interleave": Phases}
+_DETAILS: dict[str, Callable[..., Detail]] = {
+    "reduce": Reduction,
+    "max_pool": Window,
+    "avg_pool": Window,
+    "interleave": Phases,
+    "cat": Cut,
+    "resample": lambda kind, maps, *rest: Resampling(kind, tuple(IndexMap(*m) for m in maps), *rest),
+}
 
 
 def dumps(chain: Chain) -> str:

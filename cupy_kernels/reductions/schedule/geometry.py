@@ -140,7 +140,8 @@ class Geometry:
         return (
             not (self.tiling.overlap or self.turn_run(written))
             and all(axis in written.strides for axis in self.grouping.order if axis.size > 1)
-            and all(read.strides == written.strides and not read.steps for read in reads)
+            and all(read.strides == written.strides for read in reads)
+            and not any(read.steps or read.start for read in reads)
         )
 
     def _largest_state(self, group: int) -> int:

@@ -79,7 +79,7 @@ class Grouping:
         self.trace = trace
         self.reads = {value: _operand(value) for value in trace.values if _is_operand(value)}
         self.writes = {
-            target: Operand(target.buffer, strides_along(placement, target.buffer.strides))
+            target: Operand(target.buffer, strides_along(placement, target.buffer.strides), start=target.start)
             for target, placement in zip(trace.targets, trace.placements, strict=True)
             if target.buffer.strides is not None and not target.partial
         }
@@ -137,7 +137,9 @@ class Grouping:
         votes: dict[Axis, float] = {}
         operands = [operand for operand in self.operands if operand.order]
         for operand in operands:
-            votes[operand.order[0]] = votes.get(operand.order[0], 0) + operand.weight
+            # What is read through a window cannot be turned, so the others had better follow it.
+            weight = operand.weight * (2 if operand.steps else 1)
+            votes[operand.order[0]] = votes.get(operand.order[0], 0) + weight
         fastest = sorted(votes, key=lambda axis: -votes[axis])[:1]
         operands.sort(key=lambda operand: (operand.order[:1] != fastest, -operand.weight))
         axes = [axis for operand in operands for axis in operand.order]

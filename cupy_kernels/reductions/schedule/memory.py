@@ -70,19 +70,26 @@ def interleaved(node: Node, source: Stored) -> Read:
     return Read(source.buffer, tuple(strides), None, start, tuple(jumps))
 
 
+def sliced(node: Node, source: Stored) -> Read:
+    """A `slice` node within the memory of its operand."""
+    return Read(*source, start=node.cut.start * source.strides[node.cut.dim])
+
+
 class Target(NamedTuple):
     """One thing that a pass writes: a node, or for a `partial` one, unmerged states of a reducer.
 
-    Partial states lie in a buffer of shape (parts, words of a state, *node.shape).
+    Partial states lie in a buffer of shape (parts, words of a state, *node.shape). A piece of a
+    cat lies in the cat's buffer, from element `start`.
     """
 
     node: Node
     buffer: Buffer
     partial: bool = False
+    start: int = 0
 
 
 def state_key(node: Node) -> tuple[object, ...]:
     """Equal for nodes that come from one computation, such as a mean and its variance."""
     if node.op == "reduce":
         return (node.args[0], node.reduction.reducer, node.reduction.dims)
-    return (node.args, node.op.removesuffix("_winner"), node.window)
+    return (node.args, node.op.removesuffix("_winner"), node.detail)

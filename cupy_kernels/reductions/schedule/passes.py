@@ -21,6 +21,8 @@ from .trace import POOLS, Memory, MustStore, Trace
 
 # The bytes that move in the time that one more launch takes.
 _LAUNCH_BYTES = 2**22
+# Pieces of a cat that start within this many bytes share cache lines, and so a kernel.
+_LINE_BYTES = 128
 
 # A task yields each task that must come first: calls would nest as deep as the chain is long.
 Task = Iterator["Task"]
@@ -64,7 +66,7 @@ class Schedule:
         self._real, self._device = real, device
         self._keep = keep
         self._layouts = [(node.shape, stored.strides) for node, stored in given.items()]
-        self._layouts[:0] = [(node.shape, buffer.strides or ()) for node, buffer, _ in targets]
+        self._layouts[:0] = [(node.shape, buffer.strides or ()) for node, buffer, *_ in targets]
         to_store = set(keep)
         while True:
             self.memory = Memory(dict(given), to_store=set(to_store))
@@ -97,6 +99,9 @@ class Schedule:
 
     def _realize(self, target: Target, or_split: bool = False) -> Generator[Task, None, bool]:
         """Adds the pass that writes `target`, after those that it needs. False if it gave up."""
+        if target.node.op == "cat":
+            yield self._realize_pieces(target)
+            return True
         while True:
             try:
                 trace = Trace([target], self.memory)
@@ -115,6 +120,15 @@ class Schedule:
             else:
                 self._passes.append(trace)
                 return True
+
+    def _realize_pieces(self, target: Target) -> Task:
+        """The kernel of each piece of a cat writes it in its place."""
+        node, buffer, _, start = target
+        if buffer.strides is None:
+            buffer.strides = self._usual_strides(node.shape)
+        for piece in node.args:
+            yield self._realize(Target(piece, buffer, start=start))
+            start += piece.shape[node.cut.dim] * buffer.strides[node.cut.dim]
 
     def _store(self, node: Node, or_split: bool = False) -> Task:
         """With `or_split`, a long reduction is only begun: its user may do the merge itself."""
@@ -166,7 +180,7 @@ class Schedule:
             value.node
             for trace in self._passes
             for value in trace.values
-            if value.kind == "result" and value.node.op in POOLS and value.node.op != "unpool"
+            if value.kind == "result" and _shrinks(value.node)
         )
         return {node for node, count in uses.items() if count > 1}
 
@@ -201,7 +215,8 @@ class Schedule:
     def _joined(self, first: Trace, second: Trace) -> Trace | None:
         """One trace for both, if that saves reading something twice or a launch of a merge."""
         written = {target.buffer for target in first.targets if target.buffer.role != "in"}
-        if not ((first.merges and second.merges) or second.reads & (first.reads | written)):
+        is_related = second.reads & written or _regions(first) & _regions(second)
+        if not ((first.merges and second.merges) or is_related):
             return None
         # States are merged across blocks, so they cannot be read by the kernel that leaves them.
         if any(buffer.role == "states" for buffer in second.reads & written):
@@ -214,6 +229,19 @@ class Schedule:
             if geometry := self._fitted(targets, (first.reads | second.reads) - written):
                 return geometry.grouping.trace
         return None
+
+
+def _shrinks(node: Node) -> bool:
+    if node.op == "resample":
+        return 2 * node.numel <= node.args[0].numel
+    return node.op in POOLS and node.op != "unpool"
+
+
+def _regions(trace: Trace) -> set[tuple[Buffer, int]]:
+    """The memory that a pass touches. Pieces of a cat that start far apart have none in common."""
+    starts = [(value.read.buffer, value.read.start) for value in trace.values if value.kind == "read"]
+    starts += [(target.buffer, target.start) for target in trace.targets]
+    return {(buffer, start * buffer.itemsize // _LINE_BYTES) for buffer, start in starts}
 
 
 def _run(task: Task) -> None:

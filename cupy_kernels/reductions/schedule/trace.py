@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..ir.builder import reduced_count
 from ..ir.nodes import REDUCERS, Node, Shape
 from .axes import Axis, Placement, broadcast, flattened, leaves, refined, regroup, volume
-from .memory import Buffer, Read, Stored, Target, interleaved, state_key
+from .memory import Buffer, Read, Stored, Target, interleaved, sliced, state_key
 
 # Past these, a chain is split: they bound the recursion, the compile time and the parameters' size.
 MAX_DEPTH = 96
@@ -22,7 +22,9 @@ MAX_READS = 32
 MAX_WRITES = 32
 MAX_AXES = 40  # tile.cuh's sets hold 62. The last ops of a kernel may add a few.
 
-POOLS = ("max_pool", "max_pool_winner", "avg_pool", "unpool")
+POOLS = ("max_pool", "max_pool_winner", "avg_pool", "unpool", "resample")
+# These are another way to read their operand's memory.
+_READS = {"interleave": interleaved, "slice": sliced}
 
 
 class MustStore(Exception):
@@ -159,7 +161,7 @@ class Trace:
             for placement, _ in self._seen.get(key, ()):
                 if _is_outside_windows(placement):
                     return placement
-        if node.op in (*POOLS, "interleave") or node in self._memory.stored:
+        if node.op in (*POOLS, *_READS, "cat") or node in self._memory.stored:
             return None
         for arg in node.args:
             below = self._infer(arg, known)
@@ -202,10 +204,12 @@ class Trace:
     def _compute(self, node: Node, placement: Placement) -> Value:
         if stored := self._memory.stored.get(node):
             return self._add(Value("read", node, placement, detail=Read(*stored)))
-        if node.op == "interleave":
+        if node.op in _READS:
             if not (source := self._memory.stored.get(node.args[0])):
                 raise MustStore(node.args[0])
-            return self._add(Value("read", node, placement, detail=interleaved(node, source)))
+            return self._add(Value("read", node, placement, detail=_READS[node.op](node, source)))
+        if node.op == "cat":
+            raise MustStore(node)
         if node not in self._roots and node.args:
             is_wanted = node in self._memory.to_store or node.op == "copy"
             if is_wanted or self._depth > MAX_DEPTH or self._is_full():
@@ -287,28 +291,33 @@ class Trace:
 
     def _pool(self, node: Node, placement: Placement) -> Value:
         key = state_key(node)
-        rank = len(node.window.kernel)
-        if self._in_window or any(len(leaves(axes)) > 1 for axes in placement[-rank:]):
+        dims = node.resampling.dims if node.op == "resample" else _pooled_dims(node)
+        if self._in_window or any(len(leaves(placement[dim])) > 1 for dim in dims):
             raise MustStore(node)
         if found := self._find(key, placement):
             return found
         along = []
-        for axes in placement[-rank:]:
+        for axes in (placement[dim] for dim in dims):
             if not axes:
                 self._axes.append(Axis(1))
             along.append(leaves(axes)[0] if axes else self._axes[-1])
             along[-1].pinned = True
-        sizes = node.args[0].shape[-rank:]
         inside = [
-            Axis(n, pinned=True, slides_with=axis) for n, axis in zip(sizes, along, strict=True)
+            Axis(node.args[0].shape[dim], pinned=True, slides_with=axis)
+            for dim, axis in zip(dims, along, strict=True)
         ]
-        below = (*placement[:-rank], *((axis,) if axis.size > 1 else () for axis in inside))
+        moved = {d: (axis,) if axis.size > 1 else () for d, axis in zip(dims, inside, strict=True)}
+        below = tuple(moved.get(dim, axes) for dim, axes in enumerate(placement))
         self._in_window, self._may_grow = True, False
         args = tuple(self._visit(arg, below) for arg in node.args)
         self._in_window = False
         return self._add(
             Value("pool", node, placement, args, PoolAxes(tuple(along), tuple(inside))), key
         )
+
+
+def _pooled_dims(node: Node) -> tuple[int, ...]:
+    return tuple(range(len(node.shape))[-len(node.window.kernel) :])
 
 
 def _new_axes(shape: Shape, dims: Sequence[int]) -> Placement:

@@ -84,6 +84,7 @@ def _may_overlap(grouping: Grouping) -> bool:
         and not any(axis.pinned for axis in outer)
         and all(
             len(operand.strides) == len(grouping.order)
+            and not operand.start
             and all(operand.strides[a] == volume(outer[:i]) for i, a in enumerate(outer))
             for operand in grouping.writes.values()
             if is_turned(grouping, operand)
@@ -113,6 +114,8 @@ def is_turned(grouping: Grouping, operand: Operand) -> bool:
 
 def tap_count(pool: Value) -> int:
     """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
+    if pool.node.op == "resample":  # Taps that are counted at run time are taken one at a time.
+        return int(max(pool.node.resampling.fixed_taps, 1) ** len(pool.pool.along))
     window = pool.node.window
     if pool.node.op != "unpool":
         return math.prod(window.kernel)
