@@ -117,7 +117,9 @@ class Executor:
         if op is None:
             self._check(tensors)
             layouts = list(map(layout_of, tensors))
-            op = self._ops[key] = ChainOp(self.chain, layouts, tuple(needs), device, self.private, self.echoes)
+            op = self._ops[key] = ChainOp(
+                self.chain, layouts, tuple(needs), device, self.private, self.echoes
+            )
         return op
 
     def _check(self, tensors: Sequence[Tensor]) -> None:

@@ -20,7 +20,8 @@ __device__ __forceinline__ Index offset(const Point& point, const Strides& strid
   for (int axis = RANK - 1; axis >= 0; --axis) {
     if (axis == INNER_RANK && (AXES & ALL_Y)) sum += point.at[FLAT_Y] * strides.at[FLAT_Y];
     if (axis == 0 && (AXES & ALL_X)) sum += point.at[FLAT_X] * strides.at[FLAT_X];
-    if (AXES >> axis & 1) sum += point.at[axis] * strides.at[axis];
+    const Index stride = axis == 0 && (AXES & UNIT_STRIDE) ? 1 : strides.at[axis];
+    if (AXES >> axis & 1) sum += point.at[axis] * stride;
   }
   return sum;
 }
@@ -43,6 +44,13 @@ template <Axes AXES, int PERIOD, int SHIFT> struct Jump {
   }
 };
 
+// A pool's tap has a shorter way to this.
+template <Axes AXES, class Place, class T>
+__device__ __forceinline__ const T* address_of(const Place& place, int row, int column,
+                                               const T* data, const Strides& strides) {
+  return data + offset<AXES>(place.source(row, column), strides);
+}
+
 // `place` is a Tile, or one tap of a window over it.
 template <Axes AXES, Access ACCESS, class Place, class T, class... Jumps>
 __device__ __forceinline__ auto read(const Place& place, const T* data, const Strides& strides,
@@ -55,7 +63,9 @@ __device__ __forceinline__ auto read(const Place& place, const T* data, const St
 #pragma unroll
     for (int column = 0; column < Result::WIDTH; column += RUN) {
       const Point point = place.source(row, column);
-      const T* from = data + (offset<AXES>(point, strides) + ... + jumps.at(point));
+      const T* from = sizeof...(Jumps) == 0
+                          ? address_of<AXES>(place, row, column, data, strides)
+                          : data + (offset<AXES>(point, strides) + ... + jumps.at(point));
       const auto pack = *reinterpret_cast<const Pack<T, ACCESS == PACKED ? RUN : 1>*>(from);
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {

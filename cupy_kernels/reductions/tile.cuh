@@ -25,6 +25,8 @@ constexpr int FLAT_X = RANK, FLAT_Y = RANK + 1;
 using Axes = u64;
 constexpr Axes NO_AXES = 0;
 constexpr Axes ALL_X = Axes(1) << FLAT_X, ALL_Y = Axes(1) << FLAT_Y;
+// Beside INNER_0, it promises a stride of one there.
+constexpr Axes UNIT_STRIDE = ALL_Y << 1;
 constexpr Axes INNER_AXES = ((Axes(1) << INNER_RANK) - 1) | ALL_X;
 constexpr Axes OUTER_AXES = (((Axes(1) << OUTER_RANK) - 1) << INNER_RANK) | ALL_Y;
 

@@ -1,18 +1,31 @@
 // Pools and their gradients. Both loop over taps, and read at each tap's shifted points.
 #pragma once
+#include "access.cuh"
 #include "pointwise.cuh"
-#include "values.cuh"
 
 namespace ck {
+
+enum Edges {
+  FLUSH,    // Every window lies within the input.
+  RAGGED,   // Some reach outside, but could be moved in by whole taps.
+  CRAMPED,  // The input is too short for that.
+};
 
 // One pooled axis. All but the sizes are constants of the source, and fold away.
 struct Slide {
   int axis, kernel, stride, padding, dilation;
-  bool ragged;  // Whether a window can reach outside the input.
+  Edges edges;
   Index input_size, output_size;
 
   __device__ __forceinline__ Index start(Index output) const { return output * stride - padding; }
   __device__ __forceinline__ int span() const { return (kernel - 1) * dilation + 1; }
+  // By how many taps an output's window is moved up.
+  __device__ __forceinline__ int moves(Index output) const {
+    if (edges != RAGGED) return 0;
+    const unsigned before = max(Index(0), -start(output));
+    const unsigned after = max(Index(0), start(output) + span() - input_size);
+    return int((before + dilation - 1) / dilation) - int((after + dilation - 1) / dilation);
+  }
 };
 
 template <int DIMS> struct Window {
@@ -20,64 +33,114 @@ template <int DIMS> struct Window {
   bool count_padding;
   int fixed_divisor;  // 0 if the divisor is the size of the window.
 
-  // What the average divides by, for the window whose output is at `point`.
-  __device__ __forceinline__ Real divisor(const Point& point) const {
-    if (fixed_divisor != 0) return Real(fixed_divisor);
-    Index count = 1;
+  // One over what the average divides by, for the window whose output is at `point`.
+  __device__ __forceinline__ Real share(const Point& point) const {
+    if (fixed_divisor != 0) return 1 / Real(fixed_divisor);
+    int count = 1;
 #pragma unroll
     for (int dim = 0; dim < DIMS; ++dim) {
       const Slide& s = slide[dim];
       const Index margin = count_padding ? s.padding : 0, start = s.start(point.at[s.axis]);
-      count *= s.ragged ? min(start + s.kernel, s.input_size + margin) - max(start, -margin)
-                        : Index(s.kernel);
+      const Index end = min(start + s.kernel, s.input_size + margin);
+      count *= s.edges == FLUSH ? s.kernel : int(end - max(start, -margin));
     }
-    return Real(count);
+    return op::quick_reciprocal(Real(count));
   }
 };
 
-// Where a tap reads. One that falls outside reads the nearest element, which is then left out.
-struct Reach {
-  Point point;
+// Whether a tap counts, and its number within the window, in row-major order.
+struct Choice {
   bool inside;
-  int tap;  // Its number within the window, in row-major order.
+  int tap;
 };
 
-// A tile of outputs, seen at one tap of each output's window.
+// A tile of outputs, seen at one tap of each output's window. The taps lie in lines along the last
+// dim. A window that reaches outside is moved in, and the taps that this gains are left out. So all
+// of a window's addresses follow from its first, and no load needs a test.
 template <int DIMS> struct Tap {
   const Tile& tile;
   const Window<DIMS>& window;
-  int number;
+  int line, within;
 
-  __device__ __forceinline__ Reach reach(int row, int column) const {
-    Reach result = {tile.source(row, column), true, number};
-    int rest = number;
+  __device__ __forceinline__ int step(int dim) const {
+    int rest = line;
+#pragma unroll
+    for (int faster = 1; faster < DIMS - 1; ++faster) {
+      if (faster < dim) rest /= window.slide[faster].kernel;
+    }
+    return dim == 0 ? within : dim == DIMS - 1 ? rest : rest % window.slide[dim].kernel;
+  }
+
+  // The tap's point is anchor + advance: the part that depends on the element, and the rest.
+  __device__ __forceinline__ Point anchor(int row, int column) const {
+    Point point = tile.source(row, column);
 #pragma unroll
     for (int dim = 0; dim < DIMS; ++dim) {
       const Slide& s = window.slide[dim];
-      Index& at = result.point.at[s.axis];
-      at = s.start(at) + rest % s.kernel * s.dilation;
-      rest /= s.kernel;
-      if (s.ragged) {
-        result.inside = result.inside && at >= 0 && at < s.input_size;
-        at = max(Index(0), min(at, s.input_size - 1));
-      }
+      Index& at = point.at[s.axis];
+      at = s.edges == CRAMPED ? max(Index(0), min(s.start(at) + step(dim) * s.dilation, s.input_size - 1))
+                              : s.start(at) + s.moves(at) * s.dilation;
+    }
+    return point;
+  }
+  __device__ __forceinline__ Point advance(int first_dim, int end_dim) const {
+    Point point = {};
+#pragma unroll
+    for (int dim = 0; dim < DIMS; ++dim) {
+      const Slide& s = window.slide[dim];
+      const bool counts = s.edges != CRAMPED && dim >= first_dim && dim < end_dim;
+      if (counts) point.at[s.axis] = step(dim) * s.dilation;
+    }
+    return point;
+  }
+  __device__ __forceinline__ Point source(int row, int column) const {
+    Point point = anchor(row, column);
+#pragma unroll
+    for (int axis = 0; axis < RANK; ++axis) point.at[axis] += advance(0, DIMS).at[axis];
+    return point;
+  }
+
+  __device__ __forceinline__ Choice choice(int row, int column) const {
+    const Point point = tile.source(row, column);
+    Choice result = {true, 0};
+#pragma unroll
+    for (int dim = DIMS - 1; dim >= 0; --dim) {
+      const Slide& s = window.slide[dim];
+      const int tap = step(dim) + s.moves(point.at[s.axis]);
+      const Index at = s.start(point.at[s.axis]) + tap * s.dilation;
+      if (s.edges == RAGGED) result.inside &= unsigned(tap) < unsigned(s.kernel);
+      if (s.edges == CRAMPED) result.inside &= at >= 0 && at < s.input_size;
+      result.tap = result.tap * s.kernel + tap;
     }
     return result;
   }
-  __device__ __forceinline__ Point source(int row, int column) const {
-    return reach(row, column).point;
-  }
+};
+
+// In three sums, so that the compiler shares the first between lines and the second within one.
+template <Axes AXES, int DIMS, class T>
+__device__ __forceinline__ const T* address_of(const Tap<DIMS>& tap, int row, int column,
+                                               const T* data, const Strides& strides) {
+  const T* first = data + offset<AXES>(tap.anchor(row, column), strides);
+  const T* line = first + offset<AXES>(tap.advance(1, DIMS), strides);
+  return line + offset<AXES>(tap.advance(0, 1), strides);
+}
+
+// Where a gradient is read. For a window that does not exist, that is the nearest one that does.
+struct Reach {
+  Point point;
+  bool inside;
+  int tap;  // The input's number within the window.
 };
 
 // A tile of inputs, seen at one of the windows that can cover each input.
 template <int DIMS> struct Cover {
   const Tile& tile;
   const Window<DIMS>& window;
-  int number;
+  int line, within;
 
   __device__ __forceinline__ Reach reach(int row, int column) const {
     Reach result = {tile.source(row, column), true, 0};
-    int rest = number, taps = 1;
+    int rest = line, taps = 1;
 #pragma unroll
     for (int dim = 0; dim < DIMS; ++dim) {
       const Slide& s = window.slide[dim];
@@ -86,9 +149,9 @@ template <int DIMS> struct Cover {
       // An unsigned division by a constant is shorter.
       const Index last = sizeof(Index) == 4 ? Index(unsigned(at + s.padding) / s.stride)
                                             : (at + s.padding) / s.stride;
-      const Index output = last - rest % covers;
+      const Index output = last - (dim == 0 ? within : rest % covers);
       const int distance = int(at - s.start(output));
-      rest /= covers;
+      if (dim > 0) rest /= covers;
       result.inside = result.inside && output >= 0 && output < s.output_size &&
                       distance < s.span() && distance % s.dilation == 0;
       result.tap += distance / s.dilation * taps;
@@ -123,12 +186,13 @@ template <Axes AXES> struct MaxPool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      if (!tap.reach(row, column).inside) continue;
+      const Choice choice = tap.choice(row, column);
       const Real x = values.at(row, column);
       Real &best = value.item[row][column], &best_tap = winner.item[row][column];
       // As in torch: the first of tied taps, but the last NaN.
-      if (x > best || x != x || best_tap < 0) best_tap = Real(tap.number);
-      best = op::Maximum::value(best, x);
+      const bool wins = choice.inside & ((x > best) | (x != x) | (best_tap < 0));
+      best_tap = wins ? Real(choice.tap) : best_tap;
+      best = choice.inside ? op::Maximum::value(best, x) : best;
     }
   }
 };
@@ -142,7 +206,8 @@ template <Axes AXES> struct AvgPool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      if (tap.reach(row, column).inside) value.item[row][column] += values.at(row, column);
+      Real& sum = value.item[row][column];
+      sum = tap.choice(row, column).inside ? sum + values.at(row, column) : sum;
     }
   }
 
@@ -151,7 +216,7 @@ template <Axes AXES> struct AvgPool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      value.item[row][column] /= window.divisor(tile.source(row, column));
+      value.item[row][column] *= window.share(tile.source(row, column));
     }
   }
 };
@@ -179,7 +244,7 @@ template <Axes AXES> struct Unpool {
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
       const Reach reach = cover.reach(row, column);
-      const Real share = gradient.at(row, column) * (1 / cover.window.divisor(reach.point));
+      const Real share = gradient.at(row, column) * cover.window.share(reach.point);
       value.item[row][column] += reach.inside ? share : Real(0);
     }
   }

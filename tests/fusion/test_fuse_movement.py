@@ -1,6 +1,5 @@
 """Cats, pads, flips, rolls, shuffles, resizes and adaptive pools, forward and backward."""
 
-import copy
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ import torch.nn.functional as F
 from fuse_support import PLACE, channels_last, check_fused, net, randn, steps
 from torch import nn
 
-import bridge
 import models
 
 

@@ -76,7 +76,11 @@ def flip(input: Lazy, *given: Any, dims: Any = None) -> Lazy:
     resampling = Resampling("flip", tuple(IndexMap(d, n, n) for d, n in sizes.items() if n > 1))
     strides = dense_like(input)
     return fused(
-        Role.POINTWISE, lambda b, x: b.resample(x, resampling), [input], input.dtype, lambda _: strides
+        Role.POINTWISE,
+        lambda b, x: b.resample(x, resampling),
+        [input],
+        input.dtype,
+        lambda _: strides,
     )
 
 
@@ -96,7 +100,9 @@ def roll(input: Lazy, shifts: Any, dims: Any = ()) -> Lazy:
     totals = [0] * len(shape)
     for shift, dim in zip(shifts, dims or (0,), strict=True):
         totals[dim] = (totals[dim] + shift) % shape[dim]
-    maps = [IndexMap(dim, shape[dim], shape[dim], total) for dim, total in enumerate(totals) if total]
+    maps = [
+        IndexMap(dim, shape[dim], shape[dim], total) for dim, total in enumerate(totals) if total
+    ]
 
     def build(builder: Builder, node: Node) -> Node:
         rolled = builder.resample(builder.reshape(node, shape), Resampling("circular", tuple(maps)))
@@ -106,7 +112,9 @@ def roll(input: Lazy, shifts: Any, dims: Any = ()) -> Lazy:
     return _moved(input, build, _roll_prototype(steps, dims))
 
 
-def _shuffled(x: Lazy, kept: int, split: Shape, order: Shape, shape: Shape, like: Prototype) -> Lazy:
+def _shuffled(
+    x: Lazy, kept: int, split: Shape, order: Shape, shape: Shape, like: Prototype
+) -> Lazy:
     """All but the first `kept` dims are split, put in another order, and merged to `shape`."""
     leading = x.shape[:kept]
 

@@ -78,7 +78,10 @@ def adaptive_pool(op: str, x: Lazy, rank: int, output_size: Any) -> Lazy:
             node = builder.mean(node, whole) if whole else node
             return builder.resample(node, Resampling("average", rest))
         # Uneven windows are first laid side by side, and filled up to one length.
-        laid = [m._replace(outputs=m.outputs * _longest_window(m), amount=_longest_window(m)) for m in uneven]
+        laid = [
+            m._replace(outputs=m.outputs * _longest_window(m), amount=_longest_window(m))
+            for m in uneven
+        ]
         node = builder.resample(node, Resampling("windows", tuple(laid), -math.inf))
         return getattr(builder, op)(node, Window(kernel, kernel, (0,) * rank, (1,) * rank))
 

@@ -30,6 +30,7 @@ class Identifiers:
         # What the body of a kernel calls, or declares by itself.
         self._taken = {
             "i",
+            "line",
             "map",
             "n",
             "number",
@@ -55,7 +56,7 @@ def kernel_name(geometry: Geometry, names: Mapping[Node, str]) -> str:
     if grouping.swept is not None:
         kind = "partial" if grouping.partials else "sweep"
     ops = list(_ops(geometry))
-    if any(value.node.op in ("grad", "unpool") for value, _ in ops):
+    if any(value.node.is_gradient for value, _ in ops):
         # Backward repeats much of forward, which is not what it is for.
         ops = [(value, op) for value, op in ops if value.node.op != "pointwise"]
     words = [_PARTS.get(names[v.node], op) if op in _ARITHMETIC else op for v, op in ops]

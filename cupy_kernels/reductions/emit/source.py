@@ -144,7 +144,9 @@ class _Writer:
             tiling=self.geometry.tiling,
             reuses_shared=str(self.geometry.reuses_shared).lower(),
             reduce="cluster" if cluster > 1 else "reduce",
-            taps="resample" if any(v.node.op == "resample" for v in self.trace.values) else "window",
+            taps="resample"
+            if any(v.node.op == "resample" for v in self.trace.values)
+            else "window",
             cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
             occupancy=self.geometry.occupancy,
             fields="\n".join(indented(fields)),
@@ -259,6 +261,8 @@ class _Writer:
             field = self._index(f"{self._pointer(operand.buffer)}_jump{dim}", [distance])
             jump = f"Jump<{self._axes(index)}, {period}, {shift}>"
             arguments += f", {jump}{{{self._strides(index)}, {field}}}"
+        if operand.steps and self.geometry.strides(operand)[0] == 1:
+            axes += " | UNIT_STRIDE"
         return f"read<{axes}, {self.geometry.access(operand)}>({arguments})"
 
     def _write(self, target: Target, result: Value) -> None:

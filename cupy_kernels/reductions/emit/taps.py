@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from ..ir.maps import MAPS
 from ..ir.nodes import Node
 from ..schedule.geometry import Geometry
 from ..schedule.trace import Value
-from ..schedule.work import tap_count
+from ..schedule.work import taps_per_dim
 from .naming import axis_set
 
-_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, ragged, input size, output size"
+_MOST_UNROLLED = 27
+_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, edges, input size, output size"
 _MAP_FIELDS = "// input size, output size, amount, scale"
 
 
@@ -53,28 +55,31 @@ class TapLoop(NamedTuple):
         slides = []
         for dim, axis in reversed(list(enumerate(self.value.pool.along))):
             stride, padding = window.stride[dim], window.padding[dim]
-            ragged = padding > 0 or (outputs[dim] - 1) * stride + window.spans[dim] > inputs[dim]
-            constants = (window.kernel[dim], stride, padding, window.dilation[dim], ragged)
+            span, dilation = window.spans[dim], window.dilation[dim]
+            edges = "RAGGED" if span + dilation - 1 <= inputs[dim] else "CRAMPED"
+            if not padding and (outputs[dim] - 1) * stride + span <= inputs[dim]:
+                edges = "FLUSH"
+            constants = (window.kernel[dim], stride, padding, dilation, edges)
             slides.append(
-                f"{{{self.geometry.number_of(axis)}, {', '.join(map(str, constants)).lower()}, "
+                f"{{{self.geometry.number_of(axis)}, {', '.join(map(str, constants))}, "
                 f"{self._field('input', dim, inputs[dim])}, "
                 f"{self._field('output', dim, outputs[dim])}}},"
             )
         averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
         pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
-        tap, taps = "Cover" if node.op == "unpool" else "Tap", tap_count(self.value)
-        # Whole rows of the window at a time, as many as keep the registers few.
-        unroll = taps if taps <= 9 else window.kernel[-1] if window.kernel[-1] <= 9 else 4
+        tap = "Cover" if node.op == "unpool" else "Tap"
+        *leading, length = taps_per_dim(self.value)
+        lines = math.prod(leading)
+        # Whole lines at a time, as many as keep the registers few.
+        most = 9 if node.op == "unpool" else _MOST_UNROLLED
+        outer, inner = lines if lines * length <= most else 1, length if length <= most else 4
+        at_tap = f"const {tap}<{dims}> tap = {{{place}, {name}_window, line, i}};"
         return [
             f"const Window<{dims}> {name}_window = {{{{",
             *indented(indented([_SLIDE_FIELDS, *slides])),
             f"}}, {averaging}}};",
             f"{pool}<{self._axes}> {name};",
-            f"#pragma unroll {unroll}",
-            f"for (int i = 0; i < {taps}; ++i) {{",
-            f"  const {tap}<{dims}> tap = {{{place}, {name}_window, i}};",
-            *indented(body),
-            "}",
+            *_loop("line", lines, outer, _loop("i", length, inner, [at_tap, *body])),
             *([f"{name}.divide({place}, {name}_window);"] if node.op == "avg_pool" else []),
         ]
 
@@ -96,11 +101,15 @@ class TapLoop(NamedTuple):
         for dim in reversed(resampling.dims):
             count = resampling.fixed_taps or f"{name}_dim{dim}.count"
             unroll = resampling.fixed_taps or (2 if dim == resampling.dims[-1] else 1)
-            opening = f"for (int i{dim} = 0; i{dim} < {count}; ++i{dim}) {{"
-            loop = [f"#pragma unroll {unroll}", opening, *indented(loop), "}"]
+            loop = _loop(f"i{dim}", count, unroll, loop)
         copies = str(resampling.fixed_taps == 1).lower()
         state = f"Resample<{self._axes}, {copies}> {name}({self._scalar(resampling.fill)});"
         return [*head, state, *loop]
+
+
+def _loop(counter: str, count: int | str, unroll: int, body: list[str]) -> list[str]:
+    opening = f"for (int {counter} = 0; {counter} < {count}; ++{counter}) {{"
+    return [f"#pragma unroll {unroll}", opening, *indented(body), "}"]
 
 
 def indented(lines: list[str]) -> list[str]:

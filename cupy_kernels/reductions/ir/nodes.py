@@ -187,6 +187,13 @@ class Node:
     def derivative(self) -> Derivative:
         return self._typed(Derivative)
 
+    @property
+    def is_gradient(self) -> bool:
+        """Whether it is the derivative of one op, which only backward holds."""
+        return self.op in ("grad", "unpool") or (
+            self.op == "resample" and self.resampling.transposed
+        )
+
     def applies(self, *functions: str) -> bool:
         """Whether it is one of these pointwise ops."""
         return self.op == "pointwise" and self.function in functions

@@ -16,7 +16,9 @@ _DETAILS: dict[str, Callable[..., Detail]] = {
     "avg_pool": Window,
     "interleave": Phases,
     "cat": Cut,
-    "resample": lambda kind, maps, *rest: Resampling(kind, tuple(IndexMap(*m) for m in maps), *rest),
+    "resample": lambda kind, maps, *rest: Resampling(
+        kind, tuple(IndexMap(*m) for m in maps), *rest
+    ),
 }
 
 

@@ -79,7 +79,9 @@ class Grouping:
         self.trace = trace
         self.reads = {value: _operand(value) for value in trace.values if _is_operand(value)}
         self.writes = {
-            target: Operand(target.buffer, strides_along(placement, target.buffer.strides), start=target.start)
+            target: Operand(
+                target.buffer, strides_along(placement, target.buffer.strides), start=target.start
+            )
             for target, placement in zip(trace.targets, trace.placements, strict=True)
             if target.buffer.strides is not None and not target.partial
         }

@@ -239,7 +239,9 @@ def _shrinks(node: Node) -> bool:
 
 def _regions(trace: Trace) -> set[tuple[Buffer, int]]:
     """The memory that a pass touches. Pieces of a cat that start far apart have none in common."""
-    starts = [(value.read.buffer, value.read.start) for value in trace.values if value.kind == "read"]
+    starts = [
+        (value.read.buffer, value.read.start) for value in trace.values if value.kind == "read"
+    ]
     starts += [(target.buffer, target.start) for target in trace.targets]
     return {(buffer, start * buffer.itemsize // _LINE_BYTES) for buffer, start in starts}
 

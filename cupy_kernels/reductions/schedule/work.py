@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..ir.nodes import REDUCERS
+from ..ir.nodes import REDUCERS, Shape
 from .axes import Axis, fixed_volume, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .tiling import SECTOR, Work
@@ -39,7 +39,7 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         elements //= 2
     for value in grouping.trace.values:
         if value.kind == "pool":
-            elements = min(elements, max(4, 128 // itemsize // tap_count(value)))
+            elements = min(elements, _elements_beside(value, inner, itemsize, pack))
 
     turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and is_turned(grouping, o)]
     split = max((_split_sectors(grouping, o) for o in grouping.writes.values()), default=0.0)
@@ -63,7 +63,7 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
 
 def _is_light(grouping: Grouping) -> bool:
     reads = grouping.reads.values()
-    is_gradient = any(v.node.op in ("grad", "unpool") for v in grouping.trace.values)
+    is_gradient = any(value.node.is_gradient for value in grouping.trace.values)
     return grouping.policy.real_size == 4 and len(grouping.large(reads)) < 2 and not is_gradient
 
 
@@ -112,14 +112,24 @@ def is_turned(grouping: Grouping, operand: Operand) -> bool:
     )
 
 
-def tap_count(pool: Value) -> int:
+def taps_per_dim(pool: Value) -> Shape:
     """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
-    if pool.node.op == "resample":  # Taps that are counted at run time are taken one at a time.
-        return int(max(pool.node.resampling.fixed_taps, 1) ** len(pool.pool.along))
     window = pool.node.window
     if pool.node.op != "unpool":
-        return math.prod(window.kernel)
-    return math.prod(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
+        return window.kernel
+    return tuple(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
+
+
+def _elements_beside(pool: Value, inner: Sequence[Axis], itemsize: int, pack: int) -> int:
+    """How many elements a thread should hold at most, for one loop over taps."""
+    if pool.node.op == "resample":
+        # Each pack has its own lists of sources. Those of varying length are read in turn.
+        taps = max(pool.node.resampling.fixed_taps, 1) ** len(pool.pool.along)
+        return int(max(4, min(4 * pack, 128 // itemsize // taps)))
+    is_strided = pool.node.op != "unpool" and pool.node.window.stride[-1] * itemsize > SECTOR // 2
+    if is_strided and pool.pool.along[-1] in inner[:1]:
+        return 1  # A warp's windows are far apart, and more of them would not stay in the L1 cache.
+    return max(4, 128 // itemsize // math.prod(taps_per_dim(pool)))
 
 
 def state_size(reduction: Value) -> int:
