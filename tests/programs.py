@@ -36,6 +36,16 @@ VIEWS = [
     *("{a}.chunk(2, 1)[-1]", "{a}[None].squeeze(0)", "{a}.expand_as({b})", "{a}.double()"),
     *("{a}.contiguous(memory_format=torch.channels_last)", "{a}.float()", "{a}.type_as({b})"),
 ]
+MOVES = [
+    *("torch.cat([{a}, {b}], 0)", "torch.cat([{a}, {b}], -1)", "torch.stack([{a}, {b}]).sum(0)"),
+    *("torch.cat([{a}[:, 1:], {b}[:, :1]], 1)", "F.pad({a}, (1, 0))[..., :-1]", "{a}.flip(1, -1)"),
+    *("F.pad({a}, (1, 1, 0, 1), 'replicate')", "F.pad({a}, (0, 1, 0, 0), 'reflect')"),
+    *("{a}.roll(1, -1)", "F.channel_shuffle({a}, 2)", "F.pixel_shuffle({a}, 2)"),
+    *("F.interpolate({a}, size={b}.shape[2:])", "F.adaptive_avg_pool2d({a}, (2, 3))"),
+    "F.interpolate({a}, scale_factor=2, mode='bilinear')",
+    "{v} = torch.cat([{a}, {b}], 2); {v} = torch.cat([{v}, {v}.tanh()], 2); "
+    "{v} = torch.cat([{a}, {v}], 2).tanh()",
+]
 WRITES = [
     *("{a}.tanh_()", "{a}.mul_(0.5)", "{a}.add_({b}.sigmoid())", "{a}.zero_()"),
     *("F.silu({a}, inplace=True)", "{a}.copy_({b}.tanh())", "{a}.detach().mul_(0.5)"),
@@ -46,8 +56,8 @@ WRITES = [
 ]
 IN_TORCH = [
     *("{a}.sin()", "{a}.cumsum(-1)", "{a} * (torch.ones_like({b}).cumsum(-1) > 2)"),
-    *("torch.cat([{a}, {b}], 0)", "F.pad({a}, (1, 0))[..., :-1]", "m.hooked({a})"),
-    *("F.interpolate({a}, size={b}.shape[2:])", "F.dropout2d({a}, 0.3, m.training)"),
+    *("m.hooked({a})", "F.dropout2d({a}, 0.3, m.training)"),
+    "F.interpolate({a}, size={b}.shape[2:], mode='bicubic')",
     "{a} + torch.rand({a}.shape, device={a}.device, dtype={a}.dtype)",
     "with torch.no_grad(): {v} = {a}.tanh()",
     "{a} * ({b}.tanh() * m.gain > -9)",
@@ -59,7 +69,7 @@ KINKED = [
     *("F.max_pool2d({a}, 2, 1, 1)", "{a}.amax(1, True)", "{a}.max(-1, True)[0]"),
     "torch.maximum({a}, m.gain)",
 ]
-SMOOTH = [LAYERS, ARITHMETIC, ARITHMETIC, REDUCTIONS, VIEWS, WRITES, IN_TORCH]
+SMOOTH = [LAYERS, ARITHMETIC, ARITHMETIC, REDUCTIONS, VIEWS, MOVES, WRITES, IN_TORCH]
 LAYOUTS = {
     "contiguous": lambda x: x.clone(),
     "channels_last": lambda x: channels_last(x.clone()),

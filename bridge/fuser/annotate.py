@@ -7,7 +7,7 @@
 | python  | it computes with a number that may change from call to call                 |
 | trained | it is, or holds, a tensor that requires a gradient                          |
 | owned   | it is a parameter or a buffer, or is computed from such alone               |
-| scope   | the path of the submodule that it is in, and `layer` that submodule's class |
+| scope   | the path of the submodule that it is in                                     |
 """
 
 import operator
@@ -91,10 +91,10 @@ def _strides(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _place(node: fx.Node) -> dict[str, Any]:
-    source, layer = [("", object), *node.meta.get("nn_module_stack", {}).values()][-1]
+    source, _ = [("", object), *node.meta.get("nn_module_stack", {}).values()][-1]
     source = re.sub(r"L\['bound'\]\[0\]|L\['\w+'\]", "", source)
     parts = ["".join(groups) for groups in _PATH_PART.findall(source)]
-    return {"scope": ".".join(part for part in parts if part != "_modules"), "layer": layer}
+    return {"scope": ".".join(part for part in parts if part != "_modules")}
 
 
 def _is_numpy_scalar(node: fx.Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
@@ -27,7 +27,7 @@ from .calls import (
 from .errors import UnsupportedError
 from .lower.ahead import feeds_chain
 from .lower.layout import dense_like
-from .lower.lazy import Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
+from .lower.lazy import NO_FORM, Lazy, Role, VaryingFloat, VaryingInt, floating, lazy_of
 from .lower.reductions import Extremum
 from .lower.saving import expose
 from .lower.table import Kind, Lowering, lowering_of
@@ -78,19 +78,13 @@ def refusal(node: fx.Node) -> str:
     if getattr(node.target, "namespace", None) in ("cupy_kernels", "bridge"):
         return ""  # It launches kernels by itself.
     lowering = lowering_of(node)
-    if lowering is None or (lowering.kind is Kind.TORCH and not _pads_a_conv(node)):
+    if lowering is None or lowering.kind is Kind.TORCH:
         is_given = name_of(node) == "item" and is_number(node.all_input_nodes[0])
         return "" if is_given else "it has no kernel"
     if written_by(node) is None or node.meta.get("unobserved") or _counts(node):
         return ""
     is_harmless = lowering.kind is Kind.DROPOUT
     return "" if is_harmless else "it writes in place to memory that something else can see"
-
-
-def _pads_a_conv(node: fx.Node) -> bool:
-    return name_of(node) == "pad" and issubclass(
-        node.meta.get("layer", object), nn.modules.conv._ConvNd
-    )
 
 
 def _counts(node: fx.Node) -> bool:
@@ -218,6 +212,8 @@ class Planner:
         if written_by(node) is not None:
             result = _as_written(result, self._value(first_operand(node)))
         self._adopt(node, result, tensors)
+        if isinstance(result, Lazy) and result.reason == NO_FORM and result not in tensors:
+            reason = NO_FORM  # Such as a bicubic resize.
         if reason:
             self._unfused.append(f"{label_of(node)}: {reason}")
         return result

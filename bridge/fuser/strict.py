@@ -42,8 +42,8 @@ def _note(function: Any) -> None:
     lowering = lowering_of(node)
     if not name_of(node) or name in QUERIES or (name.startswith("_") and lowering is None):
         raise CaptureError("what follows depends on the input")
-    # A conv may pad for itself, and a write may turn out to be unobserved.
-    if lowering is None or (lowering.kind is Kind.TORCH and name != "pad"):
+    # A write may turn out to be unobserved.
+    if lowering is None or lowering.kind is Kind.TORCH:
         _thread.unfused.append((name_of(node), refusal(node)))
         raise CaptureError("its result is unknown")
 

@@ -158,7 +158,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
 
         A key's second call is recorded, so that one-off sizes cost little.
         """
-        if results := self.repeat(key, inputs):
+        if (results := self.repeat(key, inputs)) is not None:
             return results
         if is_watched():
             return function(*args)

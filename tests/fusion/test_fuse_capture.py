@@ -101,7 +101,7 @@ def writes_without_gradients(m, x):
 
 
 def branches_after_an_unknown_op(m, x):
-    y = m.conv(x).flip(1)[:, :3]
+    y = m.conv(x).sort(1)[0][:, :3]
     return y / math.sqrt(y.shape[1]) if y.requires_grad else y
 
 

@@ -263,10 +263,10 @@ def test_strict_names_what_stays_in_torch(x):
         models.fuse(net(lambda m, x: x.relu().cummax(1)), strict=True)
     with pytest.raises(models.FusionError, match="linear in 1"):
         models.fuse(nn.Sequential(conv(), nn.Linear(4, 4)), strict=True)
-    uneven = models.fuse(nn.AdaptiveAvgPool2d(4), strict=True)
+    bicubic = models.fuse(nn.Upsample(4, mode="bicubic"), strict=True)
     for _ in range(2):
-        with pytest.raises(models.FusionError, match="not all alike"):
-            uneven(x)
+        with pytest.raises(models.FusionError, match="lack this form"):
+            bicubic(x)
     models.fuse(nn.Sequential(conv(), nn.Dropout(), nn.Flatten()).to(PLACE), strict=True)(x)
 
 

@@ -64,7 +64,7 @@ def test_pretrained_resnet_gives_the_same_logits(timm):
 
 @pytest.mark.parametrize(
     ("make", "others"),
-    [(lambda: resnet((2, 1), 8, 10), {"linear"}), (lambda: UNet((8, 16, 32)), {"cat"})],
+    [(lambda: resnet((2, 1), 8, 10), {"linear"}), (lambda: UNet((8, 16, 32)), set())],
     ids=["ResNet", "U-Net"],
 )
 def test_networks_train_in_channels_last(make, others):

@@ -21,8 +21,9 @@ with torch.backends.__allow_nonbracketed_mutation():
 # The forms that stay in torch, by the reason that a user is given.
 STAY_IN_TORCH = "|".join(
     [
-        *("division with rounding", "no indices", "are not all alike", "with a tensor or a list"),
+        *("division with rounding", "no indices", "lack this form", "with a tensor or a list"),
         *("an index is a tensor", "to another device", "an empty batch"),
+        *("is empty", "crops as it repeats", "are none, or too many"),
         *("norm of order", "a negative width", "arithmetic on integers"),
     ]
 )
@@ -160,7 +161,7 @@ def test_samples(op, request):
         except models.FusionError as error:
             assert re.search(STAY_IN_TORCH, str(error))
             ours, eager, _ = check_sample(models.fuse(call), call, tensors)
-            launched = "rounding" in op.variant_test_name
+            launched = bool(re.search("rounding|bicubic|negative", op.variant_test_name))
         assert_alike(ours, eager)
         ran += launched or not in_kernels
         if ran and not FUZZ:

@@ -3,7 +3,7 @@
 Chains are built directly, so that no conv has to run under the tools.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import torch
 
@@ -11,6 +11,7 @@ import bridge
 from bridge.launch import DTYPE_NAME
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.maps import MAPS, IndexMap, Resampling
 from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from models import functional
@@ -33,6 +34,19 @@ def _pixel_shuffle(b, x):
     return b.pointwise("tanh", b.reshape(phases, (n, c // 4, 2 * h, 2 * w)))
 
 
+def _every_map(b, x):
+    """The last dim grows by three, or for a flip stays."""
+    size = x.shape[3]
+    outputs = dict.fromkeys(MAPS, size + 3) | {"flip": size, "windows": 2 * (size + 3)}
+    maps = [Resampling(kind, (IndexMap(3, size, n, 2),)) for kind, n in outputs.items()]
+    return reduce(b.add, (b.reduce("sum", b.resample(x, each), 3) for each in maps))
+
+
+def _resize_and_cat(b, x):
+    maps = tuple(IndexMap(dim, x.shape[dim], 2 * x.shape[dim] + 1) for dim in (2, 3))
+    return b.cat([b.resample(x, Resampling(kind, maps)) for kind in ("linear", "nearest")], 1)
+
+
 EPILOGUES = {
     "mish": lambda b, x: b.pointwise("mish", x),
     "softmax": lambda b, x: b.softmax(x, 1),
@@ -47,6 +61,8 @@ EPILOGUES = {
     "avg pool": lambda b, x: b.avg_pool(x, _window(3, 3, 2, 1, count_include_pad=False)),
     "pool, softmax": lambda b, x: b.softmax(b.avg_pool(x, _window(2, 2, 2, 0)), 1),
     "pixel shuffle": _pixel_shuffle,
+    "every map": _every_map,
+    "resize, cat": _resize_and_cat,
 }
 
 
@@ -131,6 +147,8 @@ _TABLE = {
         ("avg pool", (2, 4, 5, 6, 3), "nhwc", "nhwc", FLOAT),
         ("pool, softmax", (2, 16, 13, 12), "nhwc", "nchw", BFLOAT),
         ("pixel shuffle", (2, 32, 9, 11), "nhwc", "nchw", FLOAT),
+        ("every map", (2, 4, 3, 5), "nhwc", "nhwc", FLOAT),
+        ("resize, cat", (2, 8, 5, 7), "nhwc", "nhwc", BFLOAT),
     ],
     batch_norm: [
         ((3, 12, 17, 19), "nhwc", "nchw", FLOAT),

@@ -21,6 +21,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # A chain holds integers as floating-point numbers, and float32 tells them all apart up to here.
 LARGEST_INTEGER = 2**24 - 1
+NO_FORM = "the kernels lack this form of it"
 
 
 class Role(enum.Enum):
@@ -31,6 +32,7 @@ class Role(enum.Enum):
     STAGE = enum.auto()  # In a chain: a pool, reduction or norm.
     VIEW = enum.auto()  # It shares its operand's memory; in a chain too if it has `build`.
     CONV = enum.auto()  # In torch, with its first operand in channels_last.
+    SHARED = enum.auto()  # A cat that lies in one tensor with others.
     MOVABLE = enum.auto()  # In torch, in channels_last if that suits a later conv.
     TORCH = enum.auto()  # In torch, with operands laid out as in eager mode.
 
@@ -66,6 +68,7 @@ class Lazy:
         forced: it is computed even if unused, since it writes or draws random numbers.
         copies: it only moves its operands' elements, so it may as well do so in a narrower dtype.
         autocasts: autocast converts its first operand, which a chain may as well do.
+        joins: for a cat, its dim.
         exposed: it may change before backward, so a chain that reads it then must copy it.
         label, reason: for `explain`: what it is, and why it stays in torch.
     """
@@ -83,6 +86,7 @@ class Lazy:
     forced: bool = False
     copies: bool = False
     autocasts: bool = False
+    joins: int | None = None
     exposed: bool = False
     label: str = ""
     reason: str = ""

@@ -15,7 +15,7 @@ from cupy_kernels.reductions.ir.nodes import Node, Shape
 
 from ..errors import UnsupportedError
 from .layout import Prototype, channels_last, dense_like, eager_result, same_layout
-from .lazy import NO_KERNEL, Lazy, Role, floating, fused
+from .lazy import NO_FORM, Lazy, Role, floating, fused
 from .pools import adaptive_pool, per_dim
 from .table import lowers
 
@@ -215,7 +215,7 @@ def _in_torch(prototype: Prototype, call: Prototype, x: Lazy, shape: Shape) -> L
     """It may run in channels_last if torch keeps that layout for it."""
     eager = eager_result(prototype, x)
     result = Lazy(shape, eager.dtype, x.device, eager.strides(shape), Role.TORCH, (x,), call=call)
-    result.reason = NO_KERNEL
+    result.reason = NO_FORM
     if x.ndim in (4, 5):
         moved = eager_result(prototype, dataclasses.replace(x, strides=channels_last(x.shape)))
         if same_layout(shape, moved.strides(shape), channels_last(shape)):
