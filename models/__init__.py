@@ -8,6 +8,7 @@ from .flows.autoregressive import AutoregressiveFlow, MaskedAutoregressive
 from .flows.convert import convert_flow
 from .flows.coupling import AffineCoupling, SplineCoupling
 from .flows.flow import Flow, SplineFlow
+from .flows.libraries.fuse_flow import fuse_flow
 from .flows.linear import ActNorm, LULinear
 from .flows.permutation import Permutation
 from .flows.planar import PlanarFlow
@@ -39,6 +40,7 @@ __all__ = [
     "functional",
     "fuse",
     "fuse_backend",
+    "fuse_flow",
     "fuse_splines",
     "unfuse",
 ]

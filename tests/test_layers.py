@@ -65,7 +65,8 @@ def test_importing_starts_no_cuda_and_the_cpu_needs_no_cupy():
     printed = run_python("""
         import sys, torch, bridge, models
         print(models.PlanarFlow(2, 3)(torch.ones(5, 2))[1].shape)
-        print(torch.cuda.is_initialized(), {"cupy", "IPython", "matplotlib"} & set(sys.modules))
+        optional = {"cupy", "IPython", "matplotlib", "zuko", "nflows", "glasflow", "normflows"}
+        print(torch.cuda.is_initialized(), optional & set(sys.modules))
         sys.modules["cupy"] = None
         try:
             with bridge.emulate():

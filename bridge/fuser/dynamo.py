@@ -245,6 +245,12 @@ def is_tracing() -> bool:
     return getattr(_thread, "tracing", False)
 
 
+def may_break_graph() -> bool:
+    """Whether the trace in progress may end here and begin anew, as ``fullgraph`` forbids."""
+    tracer = InstructionTranslator.current_tx()
+    return not (is_tracing() or tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+
+
 def has_pending_writes(modules: Iterator[nn.Module]) -> bool:
     """Whether the code that torch.compile is tracing has assigned to any of the modules."""
     effects = InstructionTranslator.current_tx().output.side_effects

@@ -51,12 +51,12 @@ class Guard:
         self._values: dict[tuple[int, str], NDArray[Any]] = {}
         self._tensors: list[Tensor] = []
         self._stamps: list[tuple[int, int]] = []
-        self._weight: Callable[[], Tensor] | None = None
+        self._weight: Callable[[], Tensor | None] | None = None
         self._place: tuple[Any, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """That of the first parameter that was seen."""
+        """That of the first parameter in the watched modules."""
         return self._place[0] if self._place else None
 
     def watch(self, module: nn.Module) -> None:
@@ -69,10 +69,12 @@ class Guard:
             self._note(table, functools.partial(_is_same, table, dict(table)))
         for table in (module._parameters, module._buffers):
             self._note(table, functools.partial(_is_like, table, _kinds(table)))
-        names = [name for name, value in module._parameters.items() if value is not None]
-        if names and self._weight is None:  # `to` changes a parameter, and not its table.
-            self._weight = source(module, names[0])
-            self._place = self._weight().dtype, self._weight().device
+        if self._weight is None:  # `to` changes a parameter, and not its table.
+            tables = (each._parameters for each in module.modules())
+            slots = ((t, name) for t in tables for name in t if t[name] is not None)
+            if slot := next(slots, None):
+                self._weight = functools.partial(slot[0].get, slot[1])
+                self._place = _place_of(self._weight())
 
     def has_hooks(self, module: nn.Module) -> bool:
         """Whether a call of ``module`` runs hooks. The answer is watched."""
@@ -107,7 +109,7 @@ class Guard:
             if not all(map(operator.call, self._contents)):
                 return False
             self._versions = versions
-        if self._weight and ((weight := self._weight()).dtype, weight.device) != self._place:
+        if self._weight and _place_of(self._weight()) != self._place:
             return False
         return self._constants_hold()
 
@@ -132,6 +134,10 @@ class Guard:
                 return False
         self._tensors, self._stamps = tensors, stamps
         return True
+
+
+def _place_of(tensor: Tensor | None) -> tuple[Any, ...]:
+    return () if tensor is None else (tensor.dtype, tensor.device)
 
 
 def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:

@@ -15,6 +15,10 @@ from cupy_kernels.flows.whole.description import Conditioned, Input, Layer
 from .flow_networked import Networked, NetworkedLayer
 from .whole_flow import WholeFlow
 
+_broadcast_shapes = functools.lru_cache(256)(
+    torch.broadcast_shapes
+)  # It takes as long as a launch.
+
 
 class Kind(NamedTuple):
     """What a stage is made for. ``context`` is the context's width, or None without one."""
@@ -62,8 +66,8 @@ class Stage:
         context = context if self._reads_context else None
         batch = x.shape[:-1]
         if context is not None and context.shape[:-1] != batch:
-            batch = torch.broadcast_shapes(batch, context.shape[:-1])
-            x, context = x.expand(*batch, -1), context.expand(*batch, -1)
+            batch = _broadcast_shapes(batch, context.shape[:-1])
+            x, context = _spread(x, batch), _spread(context, batch)
         if len(batch) == 1:
             return self._rows(x, context, density)
         rows = batch.numel()
@@ -81,6 +85,10 @@ class Stage:
 
 Parts = Sequence[WholeFlow | NetworkedLayer]
 Slots = Sequence[tuple[dict[str, Any], str]]
+
+
+def _spread(rows: Tensor, batch: torch.Size) -> Tensor:
+    return rows if rows.shape[:-1] == batch else rows.expand(*batch, -1)
 
 
 def _run(parts: Parts, x: Tensor, context: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from bridge.ops.flow_steps import Guard, Kind, Steps
+from bridge.ops.flow_steps import FlowRunner, Guard, Kind, Steps
 
 from . import nflows, normflows, zuko
-from .known import is_patch
+from .known import is_patch, patch
 
 Module = TypeVar("Module", bound=nn.Module)
 _ADAPTERS: tuple[Any, ...] = (zuko, nflows, normflows)
@@ -34,7 +34,8 @@ def fuse_flow(flow: Module) -> Module:
             raise ValueError(f"{name} holds no flow of {libraries} with a layer that can be fused")
         raise ValueError(f"no layer of {name} can be fused:\n{explain_flows(flow)}")
     for _, module, adapter in found:
-        for name, method in adapter.patches(module).items():
+        own = {"_replicate_for_data_parallel": patch(replicate, module, FlowRunner())}
+        for name, method in (adapter.patches(module) | own).items():
             vars(module).setdefault(name, method)
     return flow
 
@@ -44,6 +45,13 @@ def unfuse_flow(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
         if is_patch(value):
             del vars(module)[name]
+
+
+def replicate(module: nn.Module, runner: FlowRunner) -> nn.Module:
+    """``DataParallel``'s replicas last for one call, and so run as the library does."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    unfuse_flow(replica)
+    return replica
 
 
 def explain_flows(module: nn.Module) -> str:

@@ -16,6 +16,7 @@ _HARMLESS = frozenset(
     [
         *("__init__", "__new__", "__repr__", "__str__", "extra_repr", "reset_parameters"),
         *("__getstate__", "__setstate__", "_load_from_state_dict", "_initialize", "train"),
+        *("__dict__", "__weakref__"),
     ]
 )
 
@@ -54,7 +55,7 @@ def _overridden(module: nn.Module, known: type) -> str:
         if base in (nn.Module, object):
             continue
         for name, value in vars(base).items():
-            if name in _HARMLESS or not isinstance(value, (FunctionType, property, staticmethod)):
+            if name in _HARMLESS or not (callable(value) or hasattr(value, "__get__")):
                 continue
             if base not in known.__mro__:
                 if hasattr(known, name) or name in vars(module):

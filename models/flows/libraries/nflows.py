@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bridge.ops.flow_description import Affine, Layer
+from bridge.fuser.outside import outside_compiler
+from bridge.ops.flow_description import Affine, Layer, elementwise
 from bridge.ops.flow_steps import (
     FlowRunner,
     Guard,
@@ -74,6 +76,7 @@ def patches(module: nn.Module) -> dict[str, Any]:
     return {}
 
 
+@outside_compiler
 def run(transform: Any, runner: FlowRunner, way: str, inputs: Any, context: Any = None) -> Any:
     """Stands in for a transform's ``forward`` and ``inverse``."""
     if must_run_as_is() or not _is_matrix(inputs):
@@ -84,6 +87,7 @@ def run(transform: Any, runner: FlowRunner, way: str, inputs: Any, context: Any 
     return y, log_det
 
 
+@outside_compiler
 def log_prob(flow: Any, runner: FlowRunner, inputs: Any, context: Any) -> Any:
     """Stands in for ``Flow._log_prob``."""
     if (steps := _with_density(flow, runner, inputs)) is None:
@@ -91,6 +95,7 @@ def log_prob(flow: Any, runner: FlowRunner, inputs: Any, context: Any) -> Any:
     return steps.log_prob(inputs, flow._embedding_net(context))
 
 
+@outside_compiler
 def glasflow_log_prob(flow: Any, runner: FlowRunner, inputs: Any, conditional: Any = None) -> Any:
     """Stands in for glasflow's ``Flow.log_prob``."""
     if (steps := _with_density(flow, runner, inputs)) is None:
@@ -179,6 +184,19 @@ def _act_norm(guard: Guard, layer: Any, features: int, context: int | None) -> l
     return [layers.pointwise(layer, Affine(), "shift", "log_scale", features)]
 
 
+def _batch_norm(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
+    if layer.training:
+        raise UnfitError("in training it needs the whole batch")
+    mean, variance = (layers.vector(layer, f"running_{of}", features) for of in ("mean", "var"))
+    layers.check_features(features, layer.bias.numel())
+    deviation = replace(variance, source=lambda: (variance.source() + layer.eps).sqrt())
+    scale = Affine("softplus", floor=float(layer.eps))
+    return [
+        *undone([elementwise(Affine("raw"), mean, deviation)]),
+        layers.pointwise(layer, scale, "bias", "unconstrained_weight", features),
+    ]
+
+
 def _pointwise(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
     return [layers.pointwise(layer, Affine("raw"), "_shift", "_scale", features)]
 
@@ -206,6 +224,7 @@ _LAYERS: dict[str, Callable[..., Layers]] = {
                 lambda guard, cdf, features, _: [layers.spline_cdf(guard, cdf, range(features))],
             ),
             ("normalization.ActNorm", _act_norm),
+            ("normalization.BatchNorm", _batch_norm),
             ("permutations.Permutation", layers.permutation),
             ("standard.IdentityTransform", lambda *_: []),
             ("standard.PointwiseAffineTransform", _pointwise),

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import Affine, Conditioned, Input, Layer, Permutation
 from bridge.ops.flow_steps import (
     FlowRunner,
@@ -69,6 +70,7 @@ def patches(module: nn.Module) -> dict[str, Any]:
     }
 
 
+@outside_compiler
 def method(
     flow: Any, runner: FlowRunner, with_base: FlowRunner, name: str, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import (
     ZERO,
     Affine,
@@ -121,6 +122,7 @@ def sizes(transform: nn.Module) -> tuple[int, int | None]:
     return 1, None
 
 
+@outside_compiler
 def transform_of(lazy: Any, runner: FlowRunner, c: Any = None) -> Any:
     """Stands in for a lazy transform's ``forward``."""
     parts = [] if must_run_as_is() else _parts(runner, lazy, lazy, True)
@@ -132,6 +134,7 @@ def transform_of(lazy: Any, runner: FlowRunner, c: Any = None) -> Any:
     return made[0] if len(made) == 1 else ComposedTransform(*made)
 
 
+@outside_compiler
 def distribution_of(flow: Any, runner: FlowRunner, c: Any = None) -> Any:
     """Stands in for ``Flow.forward``."""
     if must_run_as_is() or not (c is None or isinstance(c, Tensor)):

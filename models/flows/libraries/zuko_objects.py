@@ -12,6 +12,7 @@ from torch.distributions import Distribution, Transform, constraints
 from zuko.distributions import NormalizingFlow
 from zuko.transforms import ComposedTransform
 
+from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_steps import must_run_as_is
 
 from .zuko import Group
@@ -44,11 +45,13 @@ class FusedTransform(ComposedTransform):
     def inv(self) -> "FusedTransform":
         return FusedTransform(self._group, self._context, not self._inverted)
 
+    @outside_compiler
     def call_and_ladj(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if must_run_as_is():
             return super().call_and_ladj(x)
         return self._group.steps().run(x, self._context, self._inverted)
 
+    @outside_compiler
     def _call(self, x: Tensor) -> Tensor:
         return super()._call(x) if must_run_as_is() else self.call_and_ladj(x)[0]
 
@@ -74,11 +77,13 @@ class FusedFlow(NormalizingFlow):
     def expand(self, batch_shape: Any, new: Any = None) -> Distribution:
         return NormalizingFlow(self.transform, self.base).expand(batch_shape, new)
 
+    @outside_compiler
     def log_prob(self, x: Tensor) -> Tensor:
         if not self._is_untouched() or x.shape[-1:] != self._loc.shape:
             return super().log_prob(x)
         return self._group.steps().log_prob(x, self._context)
 
+    @outside_compiler
     def rsample(self, shape: Any = ()) -> Tensor:
         if not self._is_untouched():
             return super().rsample(shape)
