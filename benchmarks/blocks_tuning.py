@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from bridge import winners
-from bridge.fuser.convs import tuning
+from bridge.fuser.convs import conditions, tuning
 from bridge.fuser.convs.autotune import ConvTuner, Outcome
 from bridge.fuser.convs.choices import Choice
 from bridge.fuser.convs.region import ConvRegion
@@ -22,25 +22,28 @@ class Tuning:
 
     def __init__(self) -> None:
         self._choices: dict[Hashable, Choice] = {}
-        self.seconds = 0.0
+        self.seconds = self._waited = 0.0
 
     def measure(self, first_call: Callable[[], Any]) -> None:
         """Make the call. It measures anew, whatever the user's cache folder remembers."""
         owner = self
 
         class TunerAlone(ConvTuner):
-            def decide(self, variants: Any) -> Outcome | None:
+            def decide(self) -> Outcome | None:
                 def timed() -> Outcome | None:
-                    began, outcome = time.perf_counter(), ConvTuner.decide(self, variants)
+                    began, outcome = time.perf_counter(), ConvTuner.decide(self)
                     self.seconds = time.perf_counter() - began
                     return outcome
 
+                began = time.perf_counter()
                 outcome: Outcome | None = alone(timed)
+                owner._waited += time.perf_counter() - began - self.seconds
                 return outcome
 
             def run(self) -> Outcome:
                 outcome = super().run()
-                if outcome is None or not outcome.is_complete:
+                had_time = conditions.now() < self._conditions.deadline
+                if outcome is None or (had_time and not outcome.is_complete):
                     raise torch.OutOfMemoryError("out of memory while measuring a conv")
                 owner._choices[_identity(self.region)] = outcome.choice
                 owner.seconds += self.seconds
@@ -48,6 +51,8 @@ class Tuning:
 
         with (
             patch.object(tuning, "ConvTuner", TunerAlone),
+            # The wait for the other workers is not taken from the budget.
+            patch.object(conditions, "_clock", lambda: time.perf_counter() - self._waited),
             patch.multiple(winners, recall=lambda key: None, remember=lambda key, winner: None),
         ):
             first_call()
@@ -59,10 +64,7 @@ class Tuning:
             yield
 
     def __str__(self) -> str:
-        return "; ".join(
-            f"{form}{f' by {fold}' * (fold > 1)}{', flat' * flat}, {finish}"
-            for (form, fold, flat), finish in self._choices.values()
-        )
+        return "; ".join(map(str, self._choices.values()))
 
 
 def _identity(region: ConvRegion) -> Hashable:

@@ -51,19 +51,23 @@ def device_microseconds(
     prepare: Callable[[], object] | None = None,
     cold: bool = False,
     best: float = math.inf,
+    host: float = LAUNCH_SECONDS,
 ) -> float:
-    """A candidate's median time on the GPU. `prepare` runs before each call, and is not timed."""
+    """A candidate's median time on the GPU. `prepare` runs before each call, and is not timed.
+
+    The host may take `host` seconds to launch a call before that shows in the time.
+    """
 
     def sample(calls: int) -> float:
         if prepare:
             prepare()
-        return device_seconds(call, calls, LAUNCH_SECONDS, cold)
+        return device_seconds(call, calls, host, cold)
 
     estimate = sample(1)
     if estimate * 1e6 > _HOPELESS * best:
         return estimate * 1e6
     calls = 1 if prepare or cold else clamp(BATCH_SECONDS / 4 / estimate, 1, 20)
-    count = clamp(3 * BATCH_SECONDS / (calls * (estimate + LAUNCH_SECONDS)), 3, 15)
+    count = clamp(3 * BATCH_SECONDS / (calls * (estimate + host)), 3, 15)
     return statistics.median(sample(calls) for _ in range(count)) * 1e6
 
 

@@ -49,6 +49,7 @@ _FLAGS = [
 ]
 multiply_each = torch._foreach_mul
 unflatten = _C._nn.unflatten_dense_tensors
+addmm_relu = torch._addmm_activation
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.
 dispatch_modes = _C._len_torch_dispatch_stack
@@ -126,6 +127,10 @@ def is_deterministic() -> bool:
 
 def conv_precision() -> str:
     return str(_C._get_fp32_precision_getter("cuda", "conv"))
+
+
+def matmul_precision() -> str:
+    return str(_C._get_fp32_precision_getter("cuda", "matmul"))
 
 
 def conv_memory_format(x: Tensor, weight: Tensor, *geometry: Any) -> Any:

@@ -12,6 +12,7 @@ from bridge.op.graphed import Graphed
 
 from .annotate import annotated
 from .calls import MODE_CHANGES, name_of
+from .convs.tuning import Budget
 from .explain import report
 from .interpreter import Interpreter
 from .lower.aliasing import resolve_writes
@@ -35,10 +36,12 @@ def fuse_backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Calla
     torch.compile captures the graphs, splitting at control flow, and each is then run as
     `models.fuse` would run it. torch.compile's own guards and limits apply.
     """
-    return compile_graph(module, Options(), {})
+    return compile_graph(module, Options(), {}, Budget())
 
 
-def compile_graph(module: fx.GraphModule, options: Options, numbers: Numbers) -> Callable[..., Any]:
+def compile_graph(
+    module: fx.GraphModule, options: Options, numbers: Numbers, budget: Budget
+) -> Callable[..., Any]:
     """A function that takes the graph's inputs and gives its outputs.
 
     `numbers` is shared by the graphs of one function, so that a number which changes is noticed.
@@ -48,7 +51,7 @@ def compile_graph(module: fx.GraphModule, options: Options, numbers: Numbers) ->
     mark_exposed(graph)
     parts, inputs = partition(graph), graph.find_nodes(op="placeholder")
     results: Any = graph.output_node().args[0]
-    functions = [_function_of(part, options, numbers) for part in parts]
+    functions = [_function_of(part, options, numbers, budget) for part in parts]
     if len(parts) == 1 and parts[0].outputs == list(results):
         run = _reordered(functions[0], list(map(inputs.index, parts[0].inputs)))
     else:
@@ -57,8 +60,10 @@ def compile_graph(module: fx.GraphModule, options: Options, numbers: Numbers) ->
     return _modes_restored_on_error()(run) if changes_modes else run
 
 
-def _function_of(part: Part, options: Options, numbers: Numbers) -> Callable[..., Any]:
-    interpreter = Interpreter(part.graph, options.strict, options.tune, numbers)
+def _function_of(
+    part: Part, options: Options, numbers: Numbers, budget: Budget
+) -> Callable[..., Any]:
+    interpreter = Interpreter(part.graph, options.strict, budget if options.tune else None, numbers)
     work = [node for node in part.graph.nodes if node.op not in ("placeholder", "output")]
     if all(node.meta.get("python") for node in work):
         return interpreter

@@ -9,7 +9,7 @@ from typing import Any
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.ir.nodes import Output, dense_strides
 
-from .convs.posed import PosedConv
+from .convs.posed import Launching
 from .lower.layout import channels_last, same_layout
 from .steps import Step
 
@@ -51,7 +51,7 @@ report = _Report()
 def _describe(step: Step, values: Sequence[Any], source: bool) -> list[str]:
     if not isinstance(step.function, Executor):
         lines = [f"  torch  {step.label}: {step.reason}"] if step.reason else []
-        if isinstance(step.function, PosedConv):
+        if isinstance(step.function, Launching):
             lines += [" " * 11 + kernel.name for kernel in step.function.kernels]
         return lines
     results = ", ".join(map(_describe_output, step.function.chain.outputs))

@@ -12,15 +12,22 @@ from bridge.internals import autocast_state, is_cudnn_enabled
 
 from .calls import function_of, label_of
 from .convs.arrange import arrange_convs
-from .convs.tuning import conditions, is_capturing
+from .convs.conditions import conditions, is_capturing
+from .convs.tuning import Budget
 from .dynamo import without_dispatch_modes
 from .errors import refuse
 from .explain import report
+from .lower.table import Kind, lowering_of
 from .planner import Numbers, Planner, Segment
 from .signature import signature
-from .steps import Step, compile_ahead, freeing, run_steps
+from .steps import Step, compile_ahead, freeing, run_steps, trained_registers
 
 _MAX_PLANS = 512
+
+
+def _is_conv(node: fx.Node) -> bool:
+    lowering = lowering_of(node)
+    return lowering is not None and lowering.kind is Kind.CONV
 
 
 class Interpreter:
@@ -29,14 +36,17 @@ class Interpreter:
     Args:
         graph: its placeholders come first, and its output is a list of nodes.
         numbers: shared by the graphs of one module, so that a number which changes is noticed.
-        tune: let the pose of large convs be chosen by measuring.
+        budget: for choosing the pose of large convs by measuring; None to measure nothing.
     """
 
-    def __init__(self, graph: fx.Graph, strict: bool, tune: bool, numbers: Numbers) -> None:
+    def __init__(
+        self, graph: fx.Graph, strict: bool, budget: Budget | None, numbers: Numbers
+    ) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self._first = len(graph.find_nodes(op="placeholder"))
         self._index = {node: index for index, node in enumerate(self.nodes)}
-        self._strict, self._tune, self._numbers = strict, tune, numbers
+        self._strict, self._budget, self._numbers = strict, budget, numbers
+        self._has_convs = any(map(_is_conv, self.nodes))
         # By first node, then by the registers that a plan looked at, then by what they held.
         self._plans: dict[int, dict[tuple[int, ...], dict[Hashable, Segment]]] = {}
         self._planning = threading.RLock()
@@ -55,7 +65,7 @@ class Interpreter:
 
     def _segment(self, start: int, registers: dict[int, Any]) -> Segment:
         is_trained = torch.is_grad_enabled()
-        tuned = conditions() if self._tune and not is_trained else None
+        tuned = conditions() if self._budget and self._has_convs else None
         settings = autocast_state(), is_trained, is_cudnn_enabled(), tuned
         for inspected, plans in self._plans.get(start, {}).items():
             key = (settings, *[signature(registers[register]) for register in inspected])
@@ -65,10 +75,16 @@ class Interpreter:
             segment = Planner(self.nodes, registers, self._numbers).plan(start)
             if self._strict and segment.unfused and not segment.invalid and report.lines is None:
                 raise refuse(segment.unfused)
-            if not is_trained:  # Backward needs each conv as it was given, and its whole output.
-                segment = segment._replace(steps=arrange_convs(segment.steps, tuned))
+            given = {read: registers[read] for read in segment.inspected}
+            if convs := [node for node in self.nodes[start : segment.stop] if _is_conv(node)]:
+                trained = trained_registers(segment.steps, given) if is_trained else None
+                budget = self._budget or Budget()
+                budget.plan((id(self._numbers), convs[0].name))  # The same in each capture.
+                segment = segment._replace(
+                    steps=arrange_convs(segment.steps, trained, tuned, budget)
+                )
             segment = self._complete(segment)
-            compile_ahead(segment.steps, {read: registers[read] for read in segment.inspected})
+            compile_ahead(segment.steps, given)
             if tuned and is_capturing():
                 return segment  # A later call can measure.
             # Other threads read these tables with no lock, so the outer one is replaced whole.

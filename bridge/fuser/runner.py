@@ -14,6 +14,7 @@ from bridge.internals import is_traced, module_call, needs_formula, saved_tensor
 
 from .children import calls_of_modules
 from .compiled import Options, compile_graph
+from .convs.tuning import Budget
 from .dynamo import Captured, Tracer
 from .errors import CaptureError, refuse
 from .explain import report
@@ -84,7 +85,7 @@ class Runner:
         if obstacle := obstacle_in(captured.graph, captured.code, captured.cached):
             raise CaptureError(obstacle)
         options = self.options._replace(graphs=False) if nested else self.options
-        return captured, compile_graph(captured.graph, options, self._numbers)
+        return captured, compile_graph(captured.graph, options, self._numbers, self._family.budget)
 
     def _find(self, call: Call) -> Capture:
         if torch.compiler.is_exporting() or is_traced():  # The tensors are fake, and come once.
@@ -128,6 +129,7 @@ class Family:
 
     def __init__(self, options: Options) -> None:
         self.warned: set[str] = set()
+        self.budget = Budget()
         self._options = options._replace(strict=False)
         self._children: WeakKeyDictionary[nn.Module, Runner] = WeakKeyDictionary()
 

@@ -12,7 +12,7 @@ from bridge.tensors import PLAIN
 from cupy_kernels.reductions.ir.nodes import Chain, Shape
 
 from .convs.conv import Conv
-from .convs.posed import PosedConv
+from .convs.posed import Launching
 
 # A network repeats its blocks, and equal chains need planning only once.
 _executors: "WeakValueDictionary[Hashable, Executor]" = WeakValueDictionary()
@@ -98,6 +98,15 @@ def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Ste
     return result
 
 
+def trained_registers(steps: Sequence[Step], given: Mapping[int, Any]) -> set[int]:
+    """Those whose tensors will probably require a gradient."""
+    trained = {r for r, value in given.items() if torch.is_tensor(value) and value.requires_grad}
+    for step in steps:
+        if torch.is_grad_enabled() and trained.intersection(step.reads):
+            trained.update(step.written)
+    return trained
+
+
 def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
     """Start compiling the kernels of all steps, forward and backward, side by side."""
     tensors = {register: value for register, value in given.items() if torch.is_tensor(value)}
@@ -105,11 +114,9 @@ def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
     is_traced = any(type(tensor) not in PLAIN for tensor in tensors.values())
     if len(devices) != 1 or is_traced:
         return
-    trained = {register for register, tensor in tensors.items() if tensor.requires_grad}
+    trained = trained_registers(steps, tensors)
     for step in steps:
-        if torch.is_grad_enabled() and trained.intersection(step.reads):
-            trained.update(step.written)
-        if isinstance(step.function, PosedConv):
+        if isinstance(step.function, Launching):
             step.function.prepare()
         if not isinstance(step.function, Executor) or None in step.layouts:
             continue

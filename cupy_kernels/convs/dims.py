@@ -3,7 +3,10 @@
 Any conv, transposed or not, repeats itself: when its input moves by `step` pixels, its output moves
 by `period`. So it equals a plain conv of stride `step` that has `period` times the output channels,
 one set for each phase. A transposed conv of stride s has period s and step 1, and folding by f
-multiplies both by f. Where a phase does not read a tap, the posed weight is zero.
+multiplies both by f. A conv of pixels that each repeat r times, as after a nearest upsampling, has
+period r too, and the taps that meet one pixel add up.
+
+Where a phase does not read a tap, the posed weight is zero.
 
 Neighbouring pixels can also move into the input's channels, as one cell. That gives the tensor
 cores longer rows, and a depth that lies wholly in the channels leaves a 2-d conv.
@@ -20,7 +23,11 @@ Form = Literal["pixels", "cells", "copies", "windows"]
 
 
 class Dim(NamedTuple):
-    """One spatial dim of the given conv. `padding` is that before the first pixel."""
+    """One spatial dim of the given conv. `padding` is that before the first pixel.
+
+    A conv that is not transposed, and has stride 1, may see each of its `input` pixels `repeat`
+    times. Its padding and dilation then count those repeats.
+    """
 
     input: int = 1
     output: int = 1
@@ -28,6 +35,7 @@ class Dim(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
+    repeat: int = 1
 
 
 class PosedDim(NamedTuple):
@@ -73,6 +81,11 @@ def pose_dim(dim: Dim, transposed: bool, fold: int = 1, form: Form = "pixels") -
         period, step, shift = fold * dim.stride, fold, dim.padding % dim.stride
         reach = (span + shift - dim.padding) // dim.stride
         last = (period - 1 - shift + dim.padding) // dim.stride
+    elif dim.repeat > 1:
+        # With this shift, the first phase starts at a pixel's first repeat.
+        period, step, shift = fold * dim.repeat, fold, -dim.padding % dim.repeat
+        reach = (dim.padding + shift) // dim.repeat
+        last = (period - 1 - shift + span - dim.padding) // dim.repeat
     else:
         period, step, shift, reach = fold, fold * dim.stride, 0, dim.padding
         last = (fold - 1) * dim.stride + span - dim.padding
@@ -92,6 +105,12 @@ def pose_dim(dim: Dim, transposed: bool, fold: int = 1, form: Form = "pixels") -
     while posed.reach < 0 or posed.positions * period < dim.output + posed.shift:
         posed = posed._replace(reach=posed.reach + step, shift=posed.shift + period)
     return posed
+
+
+def unposed_dim(dim: Dim, transposed: bool) -> PosedDim:
+    """The dim as it is. Its `taps` are the fewest neighbouring outputs that read one pixel."""
+    readers = dim.kernel if transposed else dim.kernel // dim.stride
+    return PosedDim(1, 0, 1, 0, readers if dim.dilation == 1 else 1, dim.input)
 
 
 def waste(dim: Dim, transposed: bool, posed: PosedDim) -> float:

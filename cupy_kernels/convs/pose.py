@@ -3,25 +3,25 @@
 import functools
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..runtime.device import Device
 from ..runtime.dtypes import C_TYPE, ITEMSIZE
 from ..runtime.kernel import Kernel, Plan
-from .dims import Dim, Form, pose_dim, waste
+from .dims import Dim, Form, PosedDim, pose_dim, unposed_dim, waste
 
 SOURCE = Path(__file__).with_suffix(".cu")
 
-_BLOCK = 256
+BLOCK = 256
 _CELLS_PER_THREAD = 8
 _MENDING_BLOCKS_PER_MULTIPROCESSOR = 4
 _MOST_INDICES = 2**29  # Within a plane or a weight, the kernels count in 32 bits.
 
 
 class Problem(NamedTuple):
-    """A conv with one group, in `dtype`. It has three `dims`: lower ranks start with sizes of 1."""
+    """A conv in `dtype`. It has three `dims`: lower ranks start with sizes of 1."""
 
     batch: int
     inputs: int
@@ -29,29 +29,109 @@ class Problem(NamedTuple):
     dims: tuple[Dim, ...]
     transposed: bool
     dtype: str
+    groups: int = 1
 
 
-class Pose:
-    """`problem` as a plain conv whose width has `form` and is folded by `fold`.
+class _Posing:
+    """What every pose has: a weight of its own, and a result that may need mending.
 
-    With `flat`, the depth goes into the channels. Channels are padded to 16 bytes, without which
-    cuDNN pads them itself or leaves the tensor cores out.
+    Attributes:
+        weight_shape, result_shape: of the conv that torch runs, which has `groups`.
+    """
+
+    problem: Problem
+    dims: tuple[PosedDim, ...]
+    weight_shape: tuple[int, ...]
+    result_shape: tuple[int, ...]
+    groups = 1
+    _weight_kernel: str
+
+    @property
+    def pack(self) -> int:
+        """The elements in 16 bytes."""
+        return 16 // ITEMSIZE[self.problem.dtype]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the kernels can index it."""
+        sizes = math.prod(self.result_shape[2:]), math.prod(self.weight_shape)
+        return max(*sizes, *self._numbers) < _MOST_INDICES
+
+    @functools.cached_property
+    def struct(self) -> np.void:
+        """The kernels' `Pose`."""
+        numbers = np.array(self._numbers, np.int32)
+        record: np.void = numbers.view([("numbers", np.int32, numbers.shape)])[0]
+        return record
+
+    @property
+    def _numbers(self) -> list[int]:
+        _, inputs, outputs, dims, transposed, _, groups = self.problem
+        pairs = zip(dims, self.dims, strict=True)
+        numbers = [number for given, posed in pairs for number in (*given, *posed)]
+        return [*numbers, transposed, inputs, outputs, groups, self.groups]
+
+    def weight_plan(self, weight_dtype: str) -> Plan:
+        """Plan the kernel that makes the weight."""
+        kernel = kernel_of(SOURCE, self._weight_kernel, weight_dtype, self.problem.dtype)
+        return Plan(kernel, -(-math.prod(self.weight_shape) // BLOCK), BLOCK)
+
+    def inspect_plan(self) -> Plan:
+        """Plan ``pose_inspect``."""
+        probes = self.problem.batch * self.groups
+        for dim, positions in zip(self.dims, self.result_shape[2:], strict=True):
+            probes *= -(-(positions - 1) // max(dim.taps // dim.step, 1)) + 1
+        kernel = kernel_of(SOURCE, "pose_inspect", self.problem.dtype)
+        return Plan(kernel, -(-probes // BLOCK), BLOCK)
+
+    def mend_plan(self, x_dtype: str, weight_dtype: str, device: Device) -> Plan:
+        """Plan ``pose_mend``."""
+        kernel = kernel_of(SOURCE, "pose_mend", x_dtype, weight_dtype, self.problem.dtype)
+        return Plan(kernel, _MENDING_BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors, BLOCK)
+
+
+class Merge(_Posing):
+    """`problem` with every `count` of its groups as one, whose weight is block-diagonal."""
+
+    _weight_kernel = "merge_weight"
+
+    def __init__(self, problem: Problem, count: int) -> None:
+        self.problem, self.count, self.groups = problem, count, problem.groups // count
+        batch, inputs, outputs, dims, transposed, _, _ = problem
+        self.dims = tuple(unposed_dim(dim, transposed) for dim in dims)
+        rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
+        self.weight_shape = (rows, columns // self.groups, *(dim.kernel for dim in dims))
+        self.result_shape = (batch, outputs, *(dim.output for dim in dims))
+
+
+class Pose(_Posing):
+    """`problem`, which has one group, as a plain conv whose width has `form` and `fold`.
+
+    The form "blocks" gives "copies" to every dim, which is space-to-depth. With `flat`, the depth
+    goes into the channels. Channels are padded to 16 bytes, without which cuDNN pads them itself
+    or leaves the tensor cores out.
 
     Attributes:
         copies: whether the input goes through ``pose_input``. If not, it is a view.
         waste: the posed weight's taps over those that are not zero.
+        needs_mending: whether it makes another thing of an infinity or a NaN than `problem` does.
     """
 
-    def __init__(self, problem: Problem, form: Form, fold: int = 1, flat: bool = False) -> None:
+    _weight_kernel = "pose_weight"
+
+    def __init__(
+        self, problem: Problem, form: Form | Literal["blocks"], fold: int = 1, flat: bool = False
+    ) -> None:
         self.problem, self.flat = problem, flat
         (depth, height, width), transposed = problem.dims, problem.transposed
-        self.pack = 16 // ITEMSIZE[problem.dtype]
+        others: Form = "copies" if form == "blocks" else "pixels"
         step = pose_dim(width, transposed, fold).step
-        if form == "cells" and (flat or width.input % step or step * problem.inputs % self.pack):
+        is_no_view = flat or width.input % step or step * problem.inputs % self.pack
+        if form == "blocks" or (form == "cells" and is_no_view):
             form = "copies"
         self.dims = (
-            pose_dim(depth, transposed, 1, "windows" if flat else "pixels"),
-            pose_dim(height, transposed),
+            pose_dim(depth, transposed, 1, "windows" if flat else others),
+            pose_dim(height, transposed, 1, others),
             pose_dim(width, transposed, fold, form),
         )
         used = problem.inputs * math.prod(dim.cell for dim in self.dims)
@@ -62,51 +142,40 @@ class Pose:
         self.weight_shape = (outputs, inputs, *(dim.kernel for dim in self.dims))
         self.result_shape = (problem.batch, outputs, *(dim.positions for dim in self.dims))
 
-        pairs = list(zip(problem.dims, self.dims, strict=True))
+        pairs = zip(problem.dims, self.dims, strict=True)
         self.waste = math.prod(waste(given, transposed, posed) for given, posed in pairs)
-        self._numbers = [number for given, posed in pairs for number in (*given, *posed)]
-        self._numbers += [transposed, problem.inputs, problem.outputs]
+        self.needs_mending = self.waste > 1 or any(dim.repeat > 1 for dim in problem.dims)
 
     @property
     def fits(self) -> bool:
         """Whether the kernels can index it, and a block can hold a cell."""
-        sizes = (self.input_shape[3:], self.result_shape[2:], self.weight_shape)
-        is_narrow = not self.copies or self.input_shape[1] <= _BLOCK * self.pack
-        return is_narrow and max(*map(math.prod, sizes), *self._numbers) < _MOST_INDICES
+        is_narrow = not self.copies or self.input_shape[1] <= BLOCK * self.pack
+        return is_narrow and math.prod(self.input_shape[3:]) < _MOST_INDICES and super().fits
 
-    @functools.cached_property
-    def struct(self) -> np.void:
-        """The kernels' `Pose`."""
-        numbers = np.array(self._numbers, np.int32)
-        record: np.void = numbers.view([("numbers", np.int32, numbers.shape)])[0]
-        return record
-
-    def weight_plan(self, weight_dtype: str) -> Plan:
-        """Plan ``pose_weight``."""
-        kernel = _kernel("pose_weight", weight_dtype, self.problem.dtype)
-        return Plan(kernel, -(-math.prod(self.weight_shape) // _BLOCK), _BLOCK)
+    @property
+    def is_a_view(self) -> bool:
+        """Whether the result lies in memory just as the given conv's does in channels_last."""
+        pairs = list(zip(self.problem.dims, self.dims, strict=True))
+        is_whole = all(not d.shift and d.positions * d.period == g.output for g, d in pairs)
+        return is_whole and self.dims[0].period == self.dims[1].period == 1
 
     def input_plan(self, x_dtype: str, packed: bool) -> tuple[Plan, int]:
         """Plan ``pose_input``, and count its blocks for each plane."""
         batch, channels, depth, height, width = self.input_shape
-        block = (channels // self.pack, _BLOCK * self.pack // channels)
+        block = (channels // self.pack, BLOCK * self.pack // channels)
         per_plane = -(-height * width // (block[1] * _CELLS_PER_THREAD))
-        kernel = _kernel("pose_input", x_dtype, self.problem.dtype, str(packed).lower())
+        kernel = kernel_of(SOURCE, "pose_input", x_dtype, self.problem.dtype, str(packed).lower())
         return Plan(kernel, batch * depth * per_plane, block), per_plane
 
-    def inspect_plan(self) -> Plan:
-        """Plan ``pose_inspect``."""
-        probes = self.problem.batch * math.prod(
-            -(-(dim.positions - 1) // max(dim.taps // dim.step, 1)) + 1 for dim in self.dims
-        )
-        return Plan(_kernel("pose_inspect", self.problem.dtype), -(-probes // _BLOCK), _BLOCK)
-
-    def mend_plan(self, x_dtype: str, weight_dtype: str, device: Device) -> Plan:
-        """Plan ``pose_mend``."""
-        kernel = _kernel("pose_mend", x_dtype, weight_dtype, self.problem.dtype)
-        return Plan(kernel, _MENDING_BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors, _BLOCK)
+    def weight_backward_plan(self) -> Plan:
+        """Plan ``pose_weight_backward``."""
+        problem = self.problem
+        size = problem.outputs * problem.inputs * math.prod(dim.kernel for dim in problem.dims)
+        kernel = kernel_of(SOURCE, "pose_weight_backward", problem.dtype)
+        return Plan(kernel, -(-size // BLOCK), BLOCK)
 
 
 @functools.cache
-def _kernel(name: str, *arguments: str) -> Kernel:
-    return Kernel(SOURCE, f"{name}<{', '.join(C_TYPE.get(each, each) for each in arguments)}>")
+def kernel_of(source: Path, name: str, *arguments: str) -> Kernel:
+    """An instance of a template, whose arguments may be the names of dtypes."""
+    return Kernel(source, f"{name}<{', '.join(C_TYPE.get(each, each) for each in arguments)}>")

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from conv_support import assert_exact, in_float64, names, random_conv, spoil
 from fuse_support import channels_last, check_fused, net, randn, steps
 from support import assert_compiles
 from torch import nn
@@ -18,7 +19,7 @@ from bridge.fuser.convs import tuning
 from bridge.fuser.convs.choices import FINISHES, Choice
 from bridge.fuser.convs.variants import FOLDS, FORMS, Variant, promising_variants
 from cupy_kernels.convs.dims import Dim
-from cupy_kernels.convs.pose import Pose, Problem
+from cupy_kernels.convs.pose import Merge, Pose, Problem
 from cupy_kernels.runtime.device import EMULATED
 
 gpu = pytest.mark.gpu
@@ -32,60 +33,23 @@ def impose(monkeypatch):
     return impose
 
 
-def names(launches):
-    return {launch.name.partition("<")[0] for launch in launches}
-
-
-def random_conv(rng):
-    rank = rng.choice([1, 2, 2, 3, 3])
-    kernel, stride, padding, dilation, sizes = (
-        rng.choices(values, k=rank)
-        for values in [(1, 2, 3, 4, 5), (1, 1, 2, 3), (0, 0, 1, 3), (1, 1, 1, 2), (1, 3, 4, 8, 9)]
-    )
-    channels = rng.choice([1, 3, 4, 20]), rng.choice([1, 2, 4])
-    if rng.random() < 0.5:
-        extra = [rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
-        kind, settings = "ConvTranspose", (stride, padding, extra)
-    else:
-        kind, settings = "Conv", (1, "same") if rng.random() < 0.2 else (stride, padding)
-    layer = getattr(nn, f"{kind}{rank}d")(*channels, kernel, *settings, dilation=dilation)
-    return layer, torch.randn(rng.choice([1, 3]), channels[0], *sizes)
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "merged"])
 def test_any_conv_in_any_pose_keeps_infinities_and_nans_in_place(
     form, device, planning_only, impose
 ):
-    """Small integers make every sum exact, so the results must be equal."""
-    rng, count = random.Random(form), 0
-    while count < 25:
-        layer, x = random_conv(rng)
-        layer.requires_grad_(False).weight.random_(1, 4).mul_(layer.weight.clone().random_(2) - 0.5)
-        layer.bias.random_(4), x.random_(-3, 4)
-        for value in rng.sample([torch.inf, -torch.inf, torch.nan], rng.randrange(3)):
-            x[tuple(map(rng.randrange, x.shape))] = value
-        try:
-            expected = copy.deepcopy(layer).double()(x.double())
-        except RuntimeError:
-            continue  # The kernel does not fit the input.
-        if not expected.numel():
-            continue
-        variant, count = (form, rng.choice(FOLDS), rng.random() < 0.5), count + 1
+    rng, is_merged = random.Random(form), form == "merged"
+    for count in range(20):
+        layer, x = random_conv(rng, groups=6 if is_merged else 1)
+        expected = in_float64(layer)(spoil(rng, x).double())
+        variant = (form, rng.choice(FOLDS), rng.random() < 0.5)
+        variant = Variant(merge=rng.choice([2, 3, 6])) if is_merged else variant
         impose(*variant)
         x = x.to(device) if count % 3 else channels_last(x.to(device))
         with torch.no_grad(), bridge.trace() as launches:
             found = models.fuse(layer.to(device))(x)
-        assert "pose_weight" in names(launches)
-        # Some of cuDNN's algorithms round even integers.
-        torch.testing.assert_close(
-            found.cpu(),
-            expected.float(),
-            rtol=0,
-            atol=0.01,
-            equal_nan=True,
-            msg=f"{layer}, {variant}",
-        )
+        assert ("merge_weight" if is_merged else "pose_weight") in names(launches)
+        assert_exact(found, expected, f"{layer}, {variant}")
 
 
 CONVS = {
@@ -95,6 +59,8 @@ CONVS = {
     "transposed in 3-d": (lambda: nn.ConvTranspose3d(8, 8, 5, 2, 2), (2, 8, 3, 4, 4)),
     "transposed in 1-d": (lambda: nn.ConvTranspose1d(24, 16, 4, 2, 1), (2, 24, 21)),
     "groups": (lambda: nn.Conv2d(8, 8, 3, groups=4), (2, 8, 7, 8)),
+    "pointwise": (lambda: nn.Conv3d(8, 288, 1, (1, 2, 3)), (2, 8, 2, 3, 7)),
+    "pointwise transposed": (lambda: nn.ConvTranspose1d(8, 288, 1), (2, 8, 7)),
 }
 
 
@@ -120,8 +86,10 @@ def test_each_way_that_would_be_measured_is_accurate(
     module = nn.Sequential(make(), nn.Tanh()).to(device, dtype)
     x = randn(*shape, device=device, dtype=dtype)
     variants = ways_of(module, x, monkeypatch)
-    assert variants[:2] == [Variant(), Variant("contiguous")] and len(variants) <= 16
-    assert (len(variants) == 2) == (name == "groups")
+    assert variants[:2] == [Variant(), Variant("contiguous")] and len(variants) <= 18
+    assert any(variant.merge > 1 for variant in variants) == (name == "groups")
+    assert (Variant("matmul") in variants) == name.startswith("pointwise")
+    assert (Variant("blocks") in variants) == (name == "strided stem")
     for variant in variants:
         impose(*variant)
         with bridge.trace() as launches:
@@ -165,7 +133,7 @@ NEIGHBOURS = {
 def test_a_pose_fits_whatever_is_around_the_conv(name, device, planning_only, impose):
     layers = {key: nn.ConvTranspose2d(3, 3, 3, 2, bias=False) for key in "abc"}
     module, x = net(NEIGHBOURS[name], device, **layers), randn(2, 3, 4, 5, device=device)
-    for variant in [("contiguous",), ("pixels",), ("windows", 2)]:
+    for variant in [("contiguous",), ("eager",), ("pixels",), ("windows", 2)]:
         impose(*variant)
         check_fused(module, x)
         check_fused(module, channels_last(x))
@@ -201,14 +169,6 @@ def test_autocast_with_new_weights_and_inputs_at_each_call(device, planning_only
     assert {"pose_input", "pose_mend"} <= names(launches)
 
 
-def test_gradients_never_meet_a_pose(device, planning_only, impose):
-    impose("windows", 4)
-    module, x = nn.Conv2d(3, 8, 3).to(device), randn(2, 3, 6, 9, device=device)
-    with bridge.trace() as launches:
-        models.fuse(module)(x).sum().backward()
-    assert not launches and module.weight.grad.any()
-
-
 @pytest.mark.parametrize("variant", [("channels_last",), ("cells", 2)])
 def test_in_place_the_result_takes_the_convs_memory(variant, device, impose):
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh()).to(device)
@@ -235,5 +195,6 @@ def test_slices_that_fit_the_cache(variant, device, planning_only, impose, monke
 def test_the_kernels_compile():
     pose = Pose(Problem(1, 8, 8, (Dim(),) * 3, False, "float16"), "windows")
     plans = [pose.weight_plan("float32"), pose.input_plan("float32", packed=True)[0]]
+    plans += [pose.weight_backward_plan(), Merge(pose.problem, 1).weight_plan("float32")]
     for plan in (*plans, pose.inspect_plan(), pose.mend_plan("float32", "float32", EMULATED)):
         assert_compiles(plan.kernel)

@@ -6,31 +6,49 @@ from unittest import mock
 import torch
 
 from bridge.fuser.convs.conv import Conv, Geometry
-from bridge.fuser.convs.posed import PosedConv
+from bridge.fuser.convs.fused import FoldWeights, FusedConv
+from bridge.fuser.convs.gradients import PosedGradient
+from bridge.fuser.convs.posed import MergedConv, PosedConv
 from bridge.fuser.lower.lazy import dtype_name
 from bridge.ops.chain import Executor
-from cupy_kernels.convs.pose import Pose
+from cupy_kernels.convs.epilogue import Folding
+from cupy_kernels.convs.pose import Merge, Pose
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, Output, Window
 from tests.sanitize.tensors import BFLOAT, FLOAT, HALF, draw, label
 
 
-def _instead_of_cudnn(self, cells, weight):
-    """Reads both operands, for initcheck, and gives a result with NaNs to mend."""
-    cells.cpu(), weight.cpu()
-    batch, channels, *positions = self.pose.result_shape
-    result = torch.randn(batch, *positions, channels, dtype=cells.dtype)
-    result[-1, -1, -1], result[0, 0, 0, 0] = torch.nan, torch.inf
-    return result.to(cells.device).movedim(-1, 1)
+def _spoiled(shape, *operands):
+    """Stands for cuDNN: reads the operands, for initcheck, and gives a result with NaNs to mend."""
+    for operand in operands:
+        if operand is not None:
+            operand.cpu()
+    batch, channels, *positions = shape
+    result = torch.randn(batch, *positions, channels, dtype=operands[0].dtype)
+    result[-1, -1], result.view(-1)[0] = torch.nan, torch.inf
+    return result.to(operands[0].device).movedim(-1, 1)
+
+
+def _instead_of_cudnn(self, *operands):
+    shape = self.pose.result_shape if isinstance(self, PosedConv) else self.conv.output_shape
+    return _spoiled(shape, *operands)
+
+
+def _conv(transposed, shape, settings, layout, dtype, device, groups=1):
+    """A conv with 8 outputs in each group, its input, and its weight, which stays in float32."""
+    kernel, stride, padding = ((n,) * (len(shape) - 2) for n in settings)
+    ones, zeros = (1,) * len(kernel), (0,) * len(kernel)
+    geometry = Geometry(stride, padding, ones, transposed, zeros, groups)
+    channels = (shape[1], 8) if transposed else (8 * groups, shape[1] // groups)
+    x = draw(shape, device, dtype, layout == "nhwc").detach()
+    weight = draw((*channels, *kernel), device).detach()
+    conv = Conv(geometry, shape, dtype, x.device, tuple(weight.shape), weight.stride(), FLOAT)
+    return conv, x, weight
 
 
 def posed(transposed, shape, settings, way, layout, dtype, device):
-    """A conv with 8 outputs, and then a pool of them. Its weight stays in float32."""
-    kernel, stride, padding = ((n,) * (len(shape) - 2) for n in settings)
-    geometry = Geometry(stride, padding, (1,) * len(kernel), transposed, (0,) * len(kernel), 1)
-    x = draw(shape, device, dtype, layout == "nhwc").detach()
-    weight = draw((*((shape[1], 8) if transposed else (8, shape[1])), *kernel), device).detach()
-    conv = Conv(geometry, shape, dtype, x.device, tuple(weight.shape), weight.stride(), FLOAT)
+    """A posed conv, and then a pool of its outputs."""
+    conv, x, weight = _conv(transposed, shape, settings, layout, dtype, device)
     run = PosedConv(conv, Pose(conv.problem, *way), dtype_name(dtype), x.stride())
     with mock.patch.object(PosedConv, "_convolve", _instead_of_cudnn):
         result = run(x, weight)
@@ -43,6 +61,42 @@ def posed(transposed, shape, settings, way, layout, dtype, device):
         output.cpu()
 
 
+def merged(transposed, shape, settings, dtype, device):
+    conv, x, weight = _conv(transposed, shape, settings, "nhwc", dtype, device, groups=6)
+    with mock.patch.object(MergedConv, "_convolve", _instead_of_cudnn):
+        MergedConv(conv, Merge(conv.problem, 3))(x, weight).cpu()
+
+
+def weight_gradient(shape, settings, way, dtype, device):
+    conv, x, _ = _conv(False, shape, settings, "nhwc", dtype, device)
+    grad = draw(conv.output_shape, device, dtype, True).detach()
+
+    def instead_of_cudnn(geometry, cells, folded, posed_shape):
+        return _spoiled(posed_shape, cells, folded)
+
+    with mock.patch("bridge.fuser.convs.gradients._weight_gradient", instead_of_cudnn):
+        PosedGradient(conv, Pose(conv.problem, *way))(x, grad).cpu()
+
+
+def epilogue(shape, settings, groups, dtype, device):
+    """One launch folds the weight as it is and in channels_last. The convs then add a residual."""
+    conv, x, weight = _conv(False, shape, settings, "nhwc", dtype, device, groups)
+    weights = weight, weight.contiguous(memory_format=torch.channels_last)
+    mean, variance = draw((2, len(weight)), device, dtype).detach().exp()
+    vectors = (None, dtype_name(dtype), dtype_name(dtype), None, None)
+    merge = Merge(conv.problem, groups)
+    foldings = [
+        Folding(merge, 2, "float32", (*each.stride()[:2], each.stride(3)), vectors, 1e-5)
+        for each in weights
+    ]
+    x[-1, 0, -1, -1] = mean[1] = torch.nan
+    folded = FoldWeights(conv, foldings)(weights[0], mean, variance, weights[1], mean, variance)
+    run = FusedConv(conv, foldings[0], relu=True, as_matmul=False)
+    with mock.patch.object(FusedConv, "_convolve", _instead_of_cudnn):
+        first = run(x, weight, *folded[:3], _spoiled(conv.output_shape, x))
+        run(x, weight, *folded[3:], first, folded[2]).cpu()
+
+
 _ROWS = [
     # transposed, shape, (kernel, stride, padding), (form, fold, flat), layout, dtype
     (False, (2, 3, 4, 5, 19), (3, 1, 1), ("windows", 8, True), "nchw", FLOAT),
@@ -50,6 +104,15 @@ _ROWS = [
     (False, (2, 4, 16), (3, 1, 0), ("cells", 4, False), "nhwc", FLOAT),
     (True, (2, 3, 3, 4, 5), (3, 2, 1), ("copies", 2, True), "nchw", HALF),
     (True, (2, 4, 5, 7), (4, 2, 1), ("pixels", 1, False), "nhwc", FLOAT),
+    (False, (2, 3, 9, 11), (7, 2, 3), ("blocks", 1, False), "nchw", FLOAT),
+]
+_OTHERS = [
+    (merged, False, (2, 12, 5, 7), (3, 2, 1), FLOAT),
+    (merged, True, (2, 6, 2, 3, 4), (2, 2, 0), BFLOAT),
+    (weight_gradient, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
+    (epilogue, (2, 8, 5, 7), (3, 1, 1), 1, BFLOAT),
+    (epilogue, (2, 6, 5, 7), (2, 2, 0), 3, FLOAT),
 ]
 
 CASES = {label("posed", *row): partial(posed, *row) for row in _ROWS}
+CASES |= {label(case.__name__, *row): partial(case, *row) for case, *row in _OTHERS}

@@ -1,24 +1,58 @@
-"""Give each conv of a plan without gradients its pose."""
+"""Give each conv of a plan its pose."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..steps import Step
 from . import tuning
-from .choices import chosen_steps, usual_choice
-from .conv import Conv
-from .region import region_at, replaced
+from .choices import Choice, chosen_steps, usual_choice
+from .conditions import Conditions
+from .epilogue import splits_of, with_splits
+from .fused import with_shared_work
+from .gradients import trained_steps
+from .region import ConvRegion, region_at, regions_of, replaced
+from .stretches import with_layouts
+
+# With this many convs, a plan is a network's.
+_NETWORK = 6
 
 
-def arrange_convs(steps: Sequence[Step], conditions: tuning.Conditions | None) -> list[Step]:
-    """The steps, with each conv as is fastest under `conditions`, or without them as usual."""
-    result = list(steps)
+def arrange_convs(
+    steps: Sequence[Step],
+    trained: Collection[int] | None,
+    conditions: Conditions | None,
+    budget: tuning.Budget,
+) -> list[Step]:
+    """The steps, with each conv as is fastest under `conditions`, or without them as usual.
+
+    `trained` has the registers that need gradients, and is None while these are turned off.
+    """
     lowest = min((register for step in steps for register in step.written), default=0)
     registers = itertools.count(min(lowest, 0) - 1, -1)
-    for conv in [step for step in steps if isinstance(step.function, Conv)]:
+    splits = splits_of(steps, registers) if conditions and trained is None else []
+    regions = regions_of(with_splits(steps, splits))
+    found: list[Choice | None] = [None] * len(regions)
+    if conditions and regions:
+        conditions = conditions._replace(in_network=len(regions) >= _NETWORK)
+        requests = [(each, conditions._replace(needs=_needs(each, trained))) for each in regions]
+        found = tuning.choose_all(requests, budget)
+    found = with_layouts(regions, found, trained is not None)
+    choices = {id(region.step): choice for region, choice in zip(regions, found, strict=True)}
+
+    def is_fused(conv: Step) -> bool:
+        return (choices[id(conv)] or Choice()).variant.fused
+
+    result = with_splits(steps, [split for split in splits if all(map(is_fused, split.convs))])
+    for conv in [region.step for region in regions]:
         region = region_at(result, next(i for i, step in enumerate(result) if step is conv))
-        choice = conditions and tuning.choose(region, conditions)
-        result = replaced(
-            result, region, chosen_steps(region, choice or usual_choice(region), registers)
-        )
-    return result
+        if trained is None:
+            new = chosen_steps(region, choices[id(conv)] or usual_choice(region), registers)
+        else:
+            new = trained_steps(region, choices[id(conv)] or Choice(), registers)
+        result = replaced(result, region, new)
+    return with_shared_work(result)
+
+
+def _needs(region: ConvRegion, trained: Collection[int] | None) -> tuple[bool, bool] | None:
+    x, weight = region.step.reads
+    return None if trained is None else (x in trained, weight in trained)

@@ -1,29 +1,34 @@
-"""Time the choices for a region against each other, on random tensors of its shapes."""
+"""Race the choices for a region, on random tensors of its shapes."""
 
-import contextlib
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bridge.autotune import device_microseconds
 from cupy_kernels.reductions.ir.nodes import Shape, dense_strides
 from cupy_kernels.runtime.background import finish_all
 
 from ..lower.layout import channels_last
-from ..steps import Step, compile_ahead, freeing, run_steps
-from .choices import FINISHES, Choice, finished
+from ..steps import Step, compile_ahead
+from .choices import FINISHES, Choice, LayoutTimes, finished
+from .conditions import Conditions
+from .conv import Conv
+from .gradients import GRAD, RESULT, WEIGHT, Passes, X, gradients
+from .race import Race, is_out_of_memory
 from .region import ConvRegion, chain_of
-from .variants import Variant, promising_variants
+from .slicing import exceeds_eager
+from .variants import EAGER, Variant, promising_variants
 
 # A pose must gain the first share of the time. A finish that saves memory may cost the second.
 _POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
 _SAVES_MEMORY = ("in place", "halves")
-# How torch says that cuDNN lacks the memory, or any algorithm, for a conv.
-_REFUSALS = ("out of memory", "ALLOC_FAILED", "unable to find an engine", "NOT_SUPPORTED")
+
+Entrants = dict[Any, list[Step]]
+Form = tuple[Shape, Shape, torch.dtype]
 
 
 class Outcome(NamedTuple):
@@ -36,96 +41,161 @@ class Outcome(NamedTuple):
 
 
 class ConvTuner:
-    """Measures on the current device and stream. It touches no tensor of the caller's."""
+    """Measures on the current device and stream. It touches no tensor of the caller's.
 
-    def __init__(self, region: ConvRegion) -> None:
-        self.region = region
+    The entrants' kernels start compiling as soon as it is made.
+    """
+
+    def __init__(self, region: ConvRegion, conditions: Conditions) -> None:
+        self.region, self._conditions = region, conditions
+        conv, matmul = region.conv, conditions.allows_matmul(region.conv.dtype)
+        self._title = f"{region.step.label} of {conv.shape} with {conv.weight_shape}"
         used = [register for step in region.steps for register in (*step.reads, *step.written)]
         self._registers = itertools.count(min(*used, 0) - 1, -1)
-        self._inputs: dict[int, Tensor] = {}
-        self._times: dict[Choice, float] = {}
-        self._is_complete = True
+        self._races: list[Race] = []
+        if conditions.needs is None:
+            self._entrants = {"": self._choices(map(Choice, promising_variants(region, matmul)))}
+            return
+        passes = Passes(conv)
+        self._entrants = {
+            name: self._started({v: passes.steps(name, v) for v in passes.variants(name, matmul)})
+            for name in ("forward", *itertools.compress(("data", "weight"), conditions.needs))
+        }
 
     def run(self) -> Outcome | None:
         """None if there is not even the memory for the usual variant."""
-        try:
-            with self._if_it_can():
-                self._inputs = _random_inputs(self.region)
-            if not self._inputs:
-                return None
-            return self.decide(self._compiled(map(Choice, promising_variants(self.region))))
-        finally:
-            self._inputs = {}
-            torch.cuda.empty_cache()  # The losers' tensors are of sizes that nothing else needs.
-
-    def decide(self, variants: dict[Choice, list[Step]]) -> Outcome | None:
-        """Times the variants, and then the finishes of the fastest."""
-        self._time_all(variants)
-        if Choice() not in self._times:
-            return None
-        variant = min(self._times, key=self._score).variant
-        self._time_all(self._compiled(Choice(variant, finish) for finish in FINISHES[1:]))
-        best = min(self._times, key=self._score)
-        return Outcome(best, self._times[best], self._times[Choice()], self._is_complete)
-
-    def _score(self, choice: Choice) -> float:
-        margin = _POSE_MARGIN * (choice.variant != Variant())
-        margin -= _MEMORY_MARGIN * (choice.finish in _SAVES_MEMORY)
-        return self._times[choice] * (1 + margin)
-
-    def _compiled(self, choices: Iterable[Choice]) -> dict[Choice, list[Step]]:
-        """The steps of those that apply, whose kernels have compiled side by side."""
-        entrants = {}
-        for choice in choices:
-            if steps := finished(self.region, choice, self._registers):
-                entrants[choice] = freeing(steps, lambda register: register not in self._inputs)
-                compile_ahead(steps, self._inputs)
         finish_all()
+        try:
+            with torch.no_grad():
+                return self.decide()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        finally:
+            self._races = []
+
+    def decide(self) -> Outcome | None:
+        is_trained = self._conditions.needs is not None
+        outcome = self._decide_passes() if is_trained else self._decide_region()
+        if outcome and not self.region.conv.eager_last:
+            outcome = outcome._replace(choice=outcome.choice._replace(times=self._layouts(outcome)))
+        is_complete = all(race.is_complete for race in self._races)
+        return outcome and outcome._replace(is_complete=is_complete)
+
+    def _decide_region(self) -> Outcome | None:
+        """Times the variants, and then the finishes of the fastest."""
+        region, inputs = self.region, _random(_region_forms(self.region), self.region.conv)
+        results = (region.after or region.step).written
+        race = self._race("", inputs, region.step.reads[1:], results)
+        race.enter(self._entrants[""])
+        if Choice() not in race.times:
+            return None
+        # In a network, the peak of memory is seldom at one conv, and each finish takes compiling.
+        if not self._conditions.in_network or exceeds_eager(region):
+            variant = _best(race.times).variant
+            finishes = self._choices(Choice(variant, finish) for finish in FINISHES[1:])
+            finish_all()
+            race.enter(finishes)
+        best = _best(race.times)
+        return Outcome(best, race.times[best], race.times[Choice()], True)
+
+    def _decide_passes(self) -> Outcome | None:
+        """Each pass has a race of its own."""
+        inputs = _random(_pass_forms(self.region.conv, channels_last), self.region.conv)
+        winners, best, usual = {}, 0.0, 0.0
+        for name, entrants in self._entrants.items():
+            race = self._race(name, inputs, (X, GRAD) if name == "weight" else (WEIGHT,), (RESULT,))
+            race.enter(entrants)
+            if Variant() not in race.times:
+                return None
+            winners[name] = _best({Choice(v): time for v, time in race.times.items()}).variant
+            best, usual = best + race.times[winners[name]], usual + race.times[Variant()]
+        return Outcome(Choice(winners.pop("forward"), "whole", **winners), best, usual, True)
+
+    def _layouts(self, outcome: Outcome) -> LayoutTimes | None:
+        """What the layout of a stretch is chosen by, where eager torch has the contiguous one."""
+        conv, needs = self.region.conv, self._conditions.needs
+        geometry, contiguous = conv.numeric_geometry, dataclasses.replace(conv, contiguous=True)
+        entrants = {"contiguous": [Step(contiguous, (X, WEIGHT), RESULT)]}
+        if needs and geometry and any(needs):
+            backward = Step(lambda *each: gradients(geometry, *each, needs), (GRAD, X, WEIGHT), -1)
+            entrants["contiguous"].append(backward)
+        eager = self._unchecked(dense_strides, entrants | {"copy": [Step(torch.neg, (X,), RESULT)]})
+        last = outcome.microseconds
+        if needs is None:
+            alone = self._unchecked(channels_last, {"alone": [Step(conv, (X, WEIGHT), RESULT)]})
+            is_last = outcome.choice.variant not in (EAGER, Variant("contiguous"))
+            last = alone.get("alone", math.nan) - (outcome.usual - last) * is_last
+        if len(eager) < 2 or math.isnan(last):
+            return None
+        size = math.prod(conv.shape) * conv.dtype.itemsize
+        return LayoutTimes(last, eager["contiguous"], eager["copy"] / size)
+
+    def _unchecked(self, strides_of: Any, entrants: Entrants) -> dict[Hashable, float]:
+        forms = _pass_forms(self.region.conv, strides_of)
+        if self._conditions.needs is None:
+            del forms[GRAD]
+        race = self._race("layout", _random(forms, self.region.conv), (), (RESULT,))
+        race.enter(entrants, checked=False)
+        return race.times
+
+    def _race(self, name: str, inputs: Mapping[int, Tensor], operands: Any, results: Any) -> Race:
+        title, dtype = f"{self._title} {name}".strip(), self.region.conv.dtype
+        self._races.append(Race(title, inputs, operands, results, dtype, self._conditions))
+        return self._races[-1]
+
+    def _choices(self, choices: Iterable[Choice]) -> Entrants:
+        """The steps of those that apply."""
+        found = {choice: finished(self.region, choice, self._registers) for choice in choices}
+        return self._started({choice: steps for choice, steps in found.items() if steps})
+
+    def _started(self, entrants: Entrants) -> Entrants:
+        given = {X: torch.empty(0, device=self.region.conv.device)}
+        for steps in entrants.values():
+            compile_ahead(steps, given)
         return entrants
 
-    def _time_all(self, entrants: dict[Choice, list[Step]]) -> None:
-        for choice, steps in entrants.items():
-            with self._if_it_can():
-                self._times[choice] = self._time(steps)
 
-    def _time(self, steps: Sequence[Step]) -> float:
-        """Each timed call follows another, so a host that cannot keep up counts too."""
+def _best(times: Mapping[Any, float]) -> Choice:
+    def score(choice: Choice) -> float:
+        plain = EAGER if Choice(EAGER) in times else Variant()
+        margin = _POSE_MARGIN * (choice.variant != plain)
+        return times[choice] * (1 + margin - _MEMORY_MARGIN * (choice.finish in _SAVES_MEMORY))
 
-        def call() -> None:
-            run_steps(steps, dict(self._inputs))
-
-        call()  # With the untimed one below, this gets the slow first and second calls over with.
-        return device_microseconds(call, call, best=min(self._times.values(), default=math.inf))
-
-    @contextlib.contextmanager
-    def _if_it_can(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if not any(words in str(error) for words in _REFUSALS):
-                raise
-            self._is_complete &= "NOT_SUPPORTED" in str(error)
+    best: Choice = min(times, key=score)
+    return best
 
 
-def _random_inputs(region: ConvRegion) -> dict[int, Tensor]:
-    """A tensor for each register that the region reads from outside."""
-    conv = region.conv
-    forms: dict[int, tuple[Shape, Shape, torch.dtype]] = {
-        region.step.reads[0]: (conv.shape, channels_last(conv.shape), conv.dtype),
-        region.step.reads[1]: (conv.weight_shape, conv.weight_strides, conv.weight_dtype),
-    }
+def _pass_forms(conv: Conv, strides_of: Any) -> dict[int, Form]:
+    shapes = {X: conv.shape, WEIGHT: conv.weight_shape, GRAD: conv.output_shape}
+    return {register: (shape, strides_of(shape), conv.dtype) for register, shape in shapes.items()}
+
+
+def _region_forms(region: ConvRegion) -> dict[int, Form]:
+    """For each register that the region reads from outside."""
+    conv, forms = region.conv, {}
+    forms[region.step.reads[0]] = conv.shape, channels_last(conv.shape), conv.dtype
+    forms[region.step.reads[1]] = conv.weight_shape, conv.weight_strides, conv.weight_dtype
     for step in filter(None, (region.before, region.after)):
         for read, node, strides in zip(
             step.reads, chain_of(step).inputs, step.layouts, strict=True
         ):
             dtype = getattr(torch, node.dtype)
             forms[read] = node.shape, strides or dense_strides(node.shape), dtype
+    written = {register for step in region.steps for register in step.written}
+    return {register: form for register, form in forms.items() if register not in written}
+
+
+def _random(forms: Mapping[int, Form], conv: Conv) -> dict[int, Tensor]:
+    """Zeros can run faster than data does, and what is not finite runs slower."""
     generator, inputs = torch.Generator(conv.device), {}
-    for register in forms.keys() - {r for step in region.steps for r in step.written}:
-        shape, strides, dtype = forms[register]
+    for register, (shape, strides, dtype) in forms.items():
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         memory = torch.zeros(span, dtype=dtype, device=conv.device)
-        if dtype.is_floating_point:  # Zeros can run faster than data does.
-            memory.uniform_(-1, 1, generator=generator)
+        bound = math.prod(shape[1:]) ** -0.5 if shape == conv.weight_shape else 1.0
+        is_vector = sum(size > 1 for size in shape) <= 1  # It may be a variance.
+        if dtype.is_floating_point:
+            memory.uniform_(bound / 2 if is_vector else -bound, bound, generator=generator)
         inputs[register] = memory.as_strided(shape, strides)
     return inputs

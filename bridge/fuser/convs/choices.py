@@ -10,8 +10,9 @@ from cupy_kernels.runtime.device import CPU, get_device
 from ..lower.lazy import dtype_name
 from ..steps import Step, executor_of
 from .region import ConvRegion, chain_of
+from .rewrite import steps_of
 from .slicing import exceeds_eager, in_slices
-from .variants import Variant, steps_of
+from .variants import EAGER, Variant
 
 FINISHES = ("whole", "in place", "halves", "L2 slices")
 
@@ -21,13 +22,31 @@ _SHARE_OF_L2 = 0.5
 _MOST_SLICES = 32
 
 
+class LayoutTimes(NamedTuple):
+    """Microseconds for a conv without its chains, and for copying one byte."""
+
+    channels_last: float
+    eager: float
+    byte: float
+
+
 class Choice(NamedTuple):
+    """In training, `data` and `weight` are the variants of the two gradients."""
+
     variant: Variant = Variant()
     finish: str = "whole"
+    data: Variant = Variant()
+    weight: Variant = Variant()
+    times: LayoutTimes | None = None
+
+    def __str__(self) -> str:
+        gradients = {"data": self.data, "weight": self.weight}
+        words = [f"{name} gradient {v}" for name, v in gradients.items() if v != Variant()]
+        return ", ".join([str(self.variant), *[self.finish] * (self.finish != "whole"), *words])
 
 
 def usual_choice(region: ConvRegion) -> Choice:
-    """The choice where nothing is measured. It never needs more memory than eager torch."""
+    """The choice for inference where nothing is measured. It never needs more memory than eager."""
     return Choice(finish="halves" if exceeds_eager(region) else "whole")
 
 
@@ -42,6 +61,8 @@ def finished(region: ConvRegion, choice: Choice, registers: Iterator[int]) -> li
     def in_its_variant(part: ConvRegion) -> list[Step]:
         return steps_of(part, choice.variant, registers)
 
+    if choice.finish != "whole" and (choice.variant.fused or choice.variant == EAGER):
+        return None
     match choice.finish:
         case "in place":
             return _in_place(region, in_its_variant(region))

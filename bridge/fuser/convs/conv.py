@@ -1,4 +1,4 @@
-"""A conv that torch runs as it was given, with no bias."""
+"""A conv that torch runs as it was given: in channels_last, as in eager mode, or as a matmul."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge.tensors import DTYPE_NAME
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.pose import Problem
-from cupy_kernels.reductions.ir.nodes import Shape
-
-from ..lower.lazy import dtype_name
+from cupy_kernels.reductions.ir.nodes import Shape, dense_strides
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -52,21 +51,28 @@ class Geometry(NamedTuple):
             output_padding=(0, *self.output_padding),
         )
 
-    def bind(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """The conv as a function of its input and weight."""
+    def bind(self) -> Callable[..., Tensor]:
+        """The conv as a function of its input, its weight, and perhaps a bias."""
         stride, padding, dilation, transposed, output_padding, groups = self
         if transposed:
             function = getattr(F, f"conv_transpose{len(stride)}d")
-            return lambda x, w: function(
-                x, w, None, stride, padding, output_padding, groups, dilation
+            return lambda x, w, b=None: function(
+                x, w, b, stride, padding, output_padding, groups, dilation
             )
         function = getattr(F, f"conv{len(stride)}d")
-        return lambda x, w: function(x, w, None, stride, padding, dilation, groups)
+        return lambda x, w, b=None: function(x, w, b, stride, padding, dilation, groups)
 
 
 @dataclass(frozen=True)
 class Conv:
-    """The conv of an input of `shape` that is in `dtype`, and in channels_last or `contiguous`."""
+    """The conv, with no bias, of an input in `dtype`, and in channels_last or `contiguous`.
+
+    Attributes:
+        plain_gradient: eager torch would give the weight a contiguous gradient.
+        eager_input: the strides that the input has in eager torch.
+        eager_last: eager torch gives the output in channels_last.
+        has_bias: the first thing done to the output is to add the conv's own bias.
+    """
 
     geometry: Geometry
     shape: Shape
@@ -76,8 +82,10 @@ class Conv:
     weight_strides: Shape
     weight_dtype: torch.dtype
     contiguous: bool = False
-    # Eager torch would give the weight a contiguous gradient.
     plain_gradient: bool = False
+    eager_input: Shape = ()
+    eager_last: bool = True
+    has_bias: bool = False
 
     @property
     def output_shape(self) -> Shape:
@@ -85,21 +93,46 @@ class Conv:
 
     @property
     def problem(self) -> Problem:
-        """The conv as poses see it. It must have one group."""
-        stride, padding, dilation, transposed, _, _ = self.geometry
+        """The conv as poses see it."""
+        stride, padding, dilation, transposed, _, groups = self.geometry
         kernel, output = self.weight_shape[2:], self.output_shape
         if isinstance(padding, str):  # torch puts the odd pixel of "same" at the end.
             padding = tuple(d * (k - 1) // 2 for d, k in zip(dilation, kernel, strict=True))
         dims = tuple(map(Dim, self.shape[2:], output[2:], kernel, stride, padding, dilation))
         dims = (Dim(),) * (3 - len(dims)) + dims
-        return Problem(
-            output[0], self.shape[1], output[1], dims, transposed, dtype_name(self.dtype)
-        )
+        dtype = DTYPE_NAME[self.dtype]
+        return Problem(output[0], self.shape[1], output[1], dims, transposed, dtype, groups)
+
+    @property
+    def numeric_geometry(self) -> Geometry | None:
+        """The geometry with numbers for its padding; None if that differs between the two ends."""
+        geometry, kernel = self.geometry, self.weight_shape[2:]
+        if not isinstance(geometry.padding, str):
+            return geometry
+        spans = [d * (k - 1) for d, k in zip(geometry.dilation, kernel, strict=True)]
+        is_even = not any(span % 2 for span in spans)
+        return geometry._replace(padding=tuple(span // 2 for span in spans)) if is_even else None
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a matmul of all pixels, or with a stride of some."""
+        geometry = self.geometry
+        is_padded = not isinstance(geometry.padding, str) and any(geometry.padding)
+        is_spread = geometry.transposed and self.output_shape[2:] != self.shape[2:]
+        is_single = set(self.weight_shape[2:]) == {1} and geometry.groups == 1
+        return is_single and not is_padded and not is_spread
+
+    def eager_strides(self, shape: Shape) -> Shape:
+        """Dense strides in the layout in which eager torch runs it."""
+        return dense_strides(shape, (0, *range(2, len(shape)), 1) if self.eager_last else None)
+
+    def with_eager_gradient(self, weight: Tensor) -> Tensor:
+        """The weight, through views whose backward lays its gradient out as in eager torch."""
+        is_relaid = self.plain_gradient and weight.requires_grad
+        return weight.reshape(-1).view(self.weight_shape) if is_relaid else weight
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self.plain_gradient and weight.requires_grad:
-            weight = weight.reshape(-1).view(self.weight_shape)  # Backward then lays it out so.
-        return self._function(x, weight)
+        return self._function(x, self.with_eager_gradient(weight))
 
     @cached_property
     def _function(self) -> Callable[[Tensor, Tensor], Tensor]:
@@ -121,3 +154,42 @@ class Conv:
             return result.squeeze(2) if is_1d else result
 
         return run
+
+
+class EagerConv:
+    """The very call that eager torch makes, with the bias if there is one."""
+
+    def __init__(self, conv: Conv) -> None:
+        self._function = conv.geometry.bind()
+        self._format = _FORMATS[len(conv.shape)] if conv.eager_last else torch.contiguous_format
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        # Autocast may have narrowed the input for us already. It then does the rest.
+        return self._function(x, weight, bias).contiguous(memory_format=self._format)
+
+
+class MatmulConv:
+    """A pointwise conv of an input in channels_last, which cuBLAS runs."""
+
+    def __init__(self, conv: Conv) -> None:
+        batch, channels, *space = conv.output_shape
+        self._conv, self._shape = conv, (batch, *space, channels)
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        geometry, matrix = self._conv.geometry, weight.flatten(1).to(self._conv.dtype)
+        product = torch.mm(rows_of(x, geometry.stride), matrix if geometry.transposed else matrix.T)
+        return product.view(self._shape).movedim(-1, 1).detach()
+
+
+def rows_of(x: Tensor, stride: Shape = ()) -> Tensor:
+    """The pixels as the rows of a matrix: a view, if x is in channels_last and none is skipped."""
+    if any(step > 1 for step in stride):
+        x = x[:, :, *[slice(None, None, step) for step in stride]]
+    return x.movedim(1, -1).reshape(-1, x.shape[1])
+
+
+def in_channels_last(x: Tensor) -> Tensor:
+    """x, dense in channels_last, for any rank from 3."""
+    if x.ndim == 3:
+        return x.mT.contiguous().mT
+    return x.contiguous(memory_format=_FORMATS[x.ndim])

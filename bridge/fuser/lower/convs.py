@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bridge.internals import conv_memory_format
 from cupy_kernels.reductions.ir.builder import Builder
-from cupy_kernels.reductions.ir.nodes import Node, Shape, dense_strides
+from cupy_kernels.reductions.ir.nodes import Node, dense_strides
 
 from ..convs.conv import Conv, Geometry
 from .layout import autocast_dtype, channels_last, is_contiguous, suggests_channels_last
@@ -18,17 +18,16 @@ from .table import Kind, lowers
 from .views import reshape
 
 
-def _eager_strides(geometry: Geometry, x: Lazy, weight: Lazy, shape: Shape) -> Shape:
-    """channels_last if an operand is, and the backend that torch would pick keeps it."""
+def _keeps_channels_last(geometry: Geometry, x: Lazy, weight: Lazy) -> bool:
+    """Whether an operand is in channels_last, and the backend that torch would pick keeps that."""
     if not suggests_channels_last(x) and not suggests_channels_last(weight):
-        return dense_strides(shape)
+        return False
     given, filters = [
         torch.empty_strided(v.shape, v.strides, dtype=x.dtype, device=x.device) for v in (x, weight)
     ]
     if isinstance(geometry.padding, str):
         geometry = geometry._replace(padding=weight.shape[2:])
-    is_last = conv_memory_format(given, filters, *geometry) != torch.contiguous_format
-    return channels_last(shape) if is_last else dense_strides(shape)
+    return bool(conv_memory_format(given, filters, *geometry) != torch.contiguous_format)
 
 
 def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
@@ -46,7 +45,8 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
     ):
         raise ValueError("the input and the parameters differ in dtype, device or rank")
     dtype = dtypes.pop()
-    strides = _eager_strides(geometry, dataclasses.replace(x, dtype=dtype), weight, shape)
+    is_last = _keeps_channels_last(geometry, dataclasses.replace(x, dtype=dtype), weight)
+    strides = channels_last(shape) if is_last else dense_strides(shape)
     result = Lazy(shape, dtype, x.device, strides, Role.TORCH, (x, weight), call=geometry.bind())
     result.reason = "a conv"
     # cuDNN has no channels_last kernels in float64.
@@ -66,6 +66,9 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
             weight.strides,
             weight.dtype,
             plain_gradient=is_plain and torch.is_grad_enabled(),
+            eager_input=x.strides,
+            eager_last=is_last,
+            has_bias=bias is not None,
         )
         result.reason = "a conv, in channels_last"
     if bias is None:

@@ -1,0 +1,160 @@
+"""In training, the forward pass and each gradient of a conv take a pose of their own."""
+
+import random
+
+import pytest
+import torch
+from conv_support import assert_exact, choose_by, in_float64, names, random_conv, spoil
+from fuse_support import channels_last, check_fused, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import bridge
+import models
+from bridge.fuser.convs.choices import Choice
+from bridge.fuser.convs.gradients import Passes
+from bridge.fuser.convs.variants import FOLDS, FORMS, Variant
+
+gpu = pytest.mark.gpu
+
+
+def everywhere(variant):
+    return lambda region: Choice(variant, "whole", variant, variant)
+
+
+def results(module, x, grad, call=None):
+    x = x.detach().requires_grad_()
+    y = (call or module)(x)
+    return y, *torch.autograd.grad(y, (x, module.weight), grad.to(y))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("groups", [1, 6])
+def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
+    """The upstream gradient's infinities and NaNs stand in the data gradient as in torch's."""
+    rng, launched = random.Random(groups), set()
+    for _ in range(40 if groups == 1 else 12):
+        layer, x = random_conv(rng, groups)
+        variants = [
+            Variant(rng.choice(FORMS), rng.choice(FOLDS[:2]), rng.random() < 0.5) for _ in "fdw"
+        ]
+        if groups > 1:
+            variants = [Variant(merge=rng.choice([1, 2, 3, 6])) for _ in "fdw"]
+        choice = Choice(variants[0], "whole", *variants[1:])
+        choose_by(monkeypatch, lambda region, choice=choice: choice)
+        exact, fused = in_float64(layer), models.fuse(layer.to(device))
+        grad = torch.empty_like(exact(x.double())).random_(-2, 3)
+        for count, upstream in [(3, grad), (2, spoil(rng, grad.clone()))]:
+            with bridge.trace() as launches:
+                found = results(layer, x.to(device), upstream, fused)
+            expected = results(exact, x.double(), upstream)
+            for ours, theirs in zip(found[:count], expected, strict=False):
+                assert_exact(ours, theirs, f"{layer}, {x.shape}, {choice}")
+            assert found[2].is_contiguous()
+            launched |= names(launches)
+    assert ("pose_weight_backward" if groups == 1 else "merge_weight") in launched
+
+
+CONVS = {
+    "stem": (lambda: nn.Conv2d(3, 32, 7, 2, 3), (2, 3, 8, 16)),
+    "transposed": (lambda: nn.ConvTranspose1d(64, 8, 4, 2, 1), (2, 64, 8)),
+    "depthwise": (lambda: nn.Conv2d(32, 32, 3, 2, 1, groups=32), (2, 32, 5, 6)),
+    "pointwise": (lambda: nn.Conv2d(264, 288, 1), (2, 264, 2, 3)),
+    "strided pointwise": (lambda: nn.Conv2d(264, 288, 1, 2), (2, 264, 2, 3)),
+    "transposed pointwise": (lambda: nn.ConvTranspose1d(264, 288, 1), (2, 264, 3)),
+}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, *(pytest.param(each, marks=gpu) for each in (torch.bfloat16, torch.float16))],
+)
+@pytest.mark.parametrize("name", CONVS)
+def test_each_pass_that_would_be_measured_is_accurate(
+    name, dtype, device, planning_only, monkeypatch
+):
+    make, shape = CONVS[name]
+    module = nn.Sequential(make(), nn.Tanh()).to(device, dtype)
+    x, offered = randn(*shape, device=device, dtype=dtype, requires_grad=True), []
+    choose_by(monkeypatch, lambda region: offered.append(Passes(region.conv)))
+    models.fuse(module)(x)
+    forward, data, weight = (
+        offered[0].variants(each, True) for each in ("forward", "data", "weight")
+    )
+    assert len(weight) > 1
+    for index in range(1, max(len(data), len(weight))):
+        first, *others = (each[index % len(each)] for each in (forward, data, weight))
+        choose_by(monkeypatch, lambda region, choice=Choice(first, "whole", *others): choice)  # noqa: B008
+        bridge.check(models.fuse(module), module, x, grad=True, repeatable=False)
+
+
+@pytest.fixture
+def merged(device, planning_only, monkeypatch):
+    choose_by(monkeypatch, everywhere(Variant(merge=2)))
+    return nn.Conv2d(8, 8, 3, groups=4, bias=False).to(device), randn(2, 8, 5, 5, device=device)
+
+
+def test_second_derivatives_and_batched_gradients(merged):
+    layer, x = merged
+
+    def derivatives(call, x):
+        y = call(x.requires_grad_()).square()
+        upstream = torch.ones(2, *y.shape).to(y).cumsum(0)
+        batched = torch.autograd.grad(y, x, upstream, retain_graph=True, is_grads_batched=True)
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return *batched, *torch.autograd.grad(first.square().sum(), [x, *call.parameters()])
+
+    exact = derivatives(in_float64(layer).to(x.device), x.double())
+    bridge.check_tensors(derivatives(models.fuse(layer), x), exact, derivatives(layer, x))
+
+
+def test_it_keeps_eagers_autograd_structure(merged):
+    layer, x = merged
+    fused, x = models.fuse(layer), channels_last(x)
+    fused(x).relu_().sum().backward()
+    assert x.grad is None and layer.weight.grad.stride() == layer.weight.stride()
+    expected, layer.weight.grad = layer.weight.grad, None
+    checkpoint(fused, x, use_reentrant=False).relu().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, expected)
+    y = fused(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_backward_that_must_be_deterministic_is_torchs_own(merged):
+    y = models.fuse(merged[0])(merged[1].requires_grad_())
+    with bridge.trace() as launches, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        y.sum().backward()
+    assert not launches and merged[1].grad.any()
+
+
+def test_autocast(device, planning_only, monkeypatch):
+    choose_by(monkeypatch, everywhere(Variant("matmul")))
+    layer, x = nn.Conv2d(8, 16, 1).to(device), randn(2, 8, 3, 3, device=device)
+    grad, narrowed = (
+        randn(2, 16, 3, 3, device=device).bfloat16(),
+        torch.autocast(device, torch.bfloat16),
+    )
+    ours, eager = (
+        results(layer, x, grad, narrowed(f.forward)) for f in (models.fuse(layer), layer)
+    )
+    bridge.check_tensors(ours, results(in_float64(layer).to(device), x.double(), grad), eager)
+
+
+@gpu
+def test_a_replayed_training_step(monkeypatch, replays):
+    variants = {1: Variant("blocks"), 4: Variant(merge=2)}
+    choose_by(monkeypatch, lambda region: everywhere(variants[region.conv.geometry.groups])(region))
+    layers = nn.Conv2d(3, 16, 3, 2, 1), nn.Tanh(), nn.Conv2d(16, 16, 3, groups=4), nn.Tanh()
+    module, x = nn.Sequential(*layers).cuda(), randn(2, 3, 16, 16, requires_grad=True)
+    fused = check_fused(module, x, grad=True)
+
+    def gradients(call, x):
+        return torch.autograd.grad(call(x).square().sum(), [x, *call.parameters()])
+
+    for _ in range(6):
+        module[2].weight.data.normal_(std=0.2)
+        exact = gradients(in_float64(module).cuda(), x.double())
+        bridge.check_tensors(gradients(fused, x), exact, gradients(module, x))
+    assert replays.calls
