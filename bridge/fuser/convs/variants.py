@@ -124,7 +124,8 @@ def _is_promising(pose: Pose, variant: Variant) -> bool:
         return False
     if variant.form == "windows" and problem.inputs * pose.dims[0].cell > _MOST_INPUTS_OF_A_WINDOW:
         return False
-    if variant.form == "blocks" and (problem.inputs > FEW_CHANNELS or pose.dims[1].cell == 1):
+    is_stem = problem.inputs <= FEW_CHANNELS and 1 < pose.dims[1].cell <= problem.dims[1].kernel
+    if variant.form == "blocks" and not is_stem:
         return False
     if variant.fold == 1:
         return problem.transposed or variant.flat or inputs != problem.inputs
