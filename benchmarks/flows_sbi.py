@@ -50,7 +50,7 @@ def builder(name: str, setup: Setup) -> Callable[[Tensor, Tensor], Any]:
     """sbi's own defaults: 5 transforms, with 50 hidden units."""
     from sbi.neural_nets import posterior_nn
 
-    warnings.simplefilter("ignore")
+    warnings.filterwarnings("ignore", "Maximum number of epochs")
     torch.distributions.Distribution.set_default_validate_args(False)  # It waits for the GPU.
     return posterior_nn(name, hidden_features=setup.size(50, 12), num_transforms=setup.size(5, 2))
 
