@@ -22,11 +22,19 @@ ARITHMETIC = [
     *("{a} * m.gain", "{a} + m.shift", "{a} - m.center", "{a} * m.scale", "{a} / {a}.shape[0]"),
     *("{a}.tanh()", "F.gelu({a})", "F.silu({a})", "F.softplus({a})", "{a}.tanh().exp()"),
     *("{a} - m.batch_norm.running_mean.view(-1, 1, 1)", "{a} + torch.ones_like({b})"),
+    *("{a}.sin()", "{a}.erf()", "F.logsigmoid({a})", "{a}.lerp({b}, 0.3)", "F.glu({a}, 1)"),
+    *("torch.where(m.center > 0, {a}, {b})", "{a}.masked_fill(m.center < 0, 0.5)"),
+    *("F.dropout({a}.tanh(), 0.3, m.training) + {b}", "m.linear({a}).tanh()"),
 ]
 REDUCTIONS = [
     *("{a}.mean(-1, keepdim=True)", "{a}.sum(0)", "{a}.mean()", "{a}.mean((2, 3), True)"),
     *("{a}.softmax(1)", "{a}.log_softmax(-1)", "{a}.logsumexp(1, True)"),
     *("{a}.var(-1, correction=0, keepdim=True)", "F.adaptive_avg_pool2d({a}, 1)"),
+    *("{a}.cumsum(-1)", "{a}.flip(1).cumsum(1).flip(1)", "{a}.cos().cumprod(-1)"),
+    *("{a}.cos().prod(-1, True)", "F.mse_loss({a}, {b}.expand_as({a}))"),
+    "F.cross_entropy({a}, {b}.softmax(1), reduction='none')",
+    "F.cross_entropy({a}, torch.ones_like({a}[:, 0], dtype=torch.long), label_smoothing=0.1)",
+    "F.binary_cross_entropy_with_logits({a}, {b}.sigmoid())",
     # In channels_last, torch's own CUDA gradient of a padded average pool is wrong.
     "F.avg_pool2d({a}.contiguous(), 3, 1, 1)",
 ]
@@ -55,7 +63,7 @@ WRITES = [
     "with torch.no_grad(): {v} = {a}.mul_(0.5)",
 ]
 IN_TORCH = [
-    *("{a}.sin()", "{a}.cumsum(-1)", "{a} * (torch.ones_like({b}).cumsum(-1) > 2)"),
+    *("{a}.sinc()", "{a}.logcumsumexp(-1)", "{a} * (torch.ones_like({b}).cumsum(-1) > 2)"),
     *("m.hooked({a})", "F.dropout2d({a}, 0.3, m.training)"),
     "F.interpolate({a}, size={b}.shape[2:], mode='bicubic')",
     "{a} + torch.rand({a}.shape, device={a}.device, dtype={a}.dtype)",
@@ -67,7 +75,8 @@ IN_TORCH = [
 KINKED = [
     *("{a}.relu()", "F.relu({a}, inplace=True)", "F.leaky_relu({a}, 0.2)", "{a}.clamp(-0.4, 0.7)"),
     *("F.max_pool2d({a}, 2, 1, 1)", "{a}.amax(1, True)", "{a}.max(-1, True)[0]"),
-    "torch.maximum({a}, m.gain)",
+    *("torch.maximum({a}, m.gain)", "F.prelu({a}, m.gain.flatten())", "F.celu({a}, 0.5)"),
+    *("F.normalize({a}, eps=0.1)", "{a}.norm(1, -1, True)", "F.smooth_l1_loss({a}, {a} * 0.3)"),
 ]
 SMOOTH = [LAYERS, ARITHMETIC, ARITHMETIC, REDUCTIONS, VIEWS, MOVES, WRITES, IN_TORCH]
 LAYOUTS = {

@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from .calls import cumulative_momentum, is_static, name_of, pure_name, written_by
+from .lower.scans import join_scans
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv")
@@ -74,6 +75,7 @@ def annotated(module: fx.GraphModule) -> fx.Graph:
         _count_batches_on_device(node)
         _pass_numbers_as_tensors(node)
         _pass_numpy_scalars_as_numbers(node)
+    join_scans(graph)
     return graph
 
 

@@ -36,10 +36,16 @@ def cumulative_momentum(batches: torch.Tensor) -> torch.Tensor:
     return batches.add_(1).double().reciprocal()
 
 
+def joined_cumsum(x: torch.Tensor, mask: Any, dim: int, reverse: bool) -> torch.Tensor:
+    """A cumsum with the work around it that its kernel can do."""
+    x = x if mask is None else x * mask
+    return x.flip(dim).cumsum(dim).flip(dim) if reverse else x.cumsum(dim)
+
+
 @cache
 def _names() -> dict[int, str]:
     """torch's functions by identity, so that a user's own `relu` is never taken for torch's."""
-    names = {id(cumulative_momentum): "cumulative_momentum"}
+    names = {id(ours): ours.__name__ for ours in (cumulative_momentum, joined_cumsum)}
     for namespace in _NAMESPACES:
         for name, value in vars(namespace).items():
             if callable(value) and not name.startswith("__"):

@@ -225,9 +225,8 @@ class Planner:
                 continue
             self._write(value.writes)
             expose(node, value)
-            if value.forced:
-                self._forced.append(value)
-            if value.label:  # A conv's bias.
+            self._forced += [each for each in (*value.operands, value) if each.forced]
+            if value.label:  # The bias of a conv or a linear layer.
                 value = value.operands[0]
             value.label = pure_name(node) if value.build else label_of(node)
         self._read.update(self._memory.get(tensor, tensor) for tensor in tensors)
@@ -286,6 +285,8 @@ def _as_written(result: Lazy, target: Lazy) -> Lazy:
         raise ValueError(f"a result of shape {result.shape} does not fit in {target.shape}")
     if target.strides != dense_like(target):
         raise UnsupportedError("it writes in place to a view with gaps")
+    if not result.build and (result.dtype, result.strides) != (target.dtype, target.strides):
+        raise UnsupportedError("its kernel gives another layout than the tensor that it overwrites")
     return dataclasses.replace(result, dtype=target.dtype, strides=target.strides)
 
 

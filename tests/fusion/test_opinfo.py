@@ -32,7 +32,18 @@ WITHOUT_SAMPLES = {
     *("aten_batch_norm", "aten_instance_norm", "cumulative_momentum", "_weight_norm", "data"),
     *("detach", "dropout1d", "feature_dropout", "max_all", "min_all", "new_tensor", "tensor"),
     *("pos", "rtruediv", "truediv", "type", "type_as", "values", "elementwise"),
-    *("indices", "mod", "linalg_norm", "and", "and_", "or", "or_", "xor", "invert"),
+    *(
+        "joined_cumsum",
+        "indices",
+        "mod",
+        "linalg_norm",
+        "and",
+        "and_",
+        "or",
+        "or_",
+        "xor",
+        "invert",
+    ),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
 }
 

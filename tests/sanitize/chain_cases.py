@@ -9,11 +9,13 @@ import torch
 
 import bridge
 from bridge.launch import DTYPE_NAME
+from bridge.ops import scan as scans
+from bridge.ops.casts import Casts
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.maps import MAPS, IndexMap, Resampling
 from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
-from cupy_kernels.reductions.ir.pointwise import POINTWISE
+from cupy_kernels.reductions.ir.pointwise import LOSSES, POINTWISE, TESTS
 from models import functional
 from tests.sanitize.tensors import BFLOAT, DOUBLE, FLOAT, HALF, both_ways, draw, label
 
@@ -98,6 +100,35 @@ def every_pointwise_op(device):
     both_ways(Executor(b.finish([Output(y, "float32")])), draw(301, device))
 
 
+def masks_and_losses(device):
+    b = Builder()
+    x, mask = b.input((2, 24, 9, 11), "float32"), b.input((2, 24, 9, 11), "bool")
+    y = b.pointwise("where", mask, b.pointwise("sigmoid", x), 0.5)
+    for name in ("binary_cross_entropy", "logistic_loss", "huber"):
+        y = b.pointwise(name, y, *[0.5] * (LOSSES[name].arity - 1))
+    test = mask
+    for name, row in TESTS.items():
+        test = b.pointwise(name, test, *[x] * (row.arity - 1))
+    first, last = (b.reduce(name, y, 1) for name in ("argmax", "argmin"))
+    positions = b.pointwise("class_index", b.pointwise("maximum", first, last), 24, -100)
+    outputs = [Output(b.reduce("prod", y, 1), "float32"), Output(test, "bool")]
+    run = Executor(b.finish([*outputs, Output(positions, "int64")]))
+    given = draw(x.shape, device, FLOAT, True)
+    both_ways(lambda x: run(x, (given > 0).contiguous())[:1], given)
+
+
+def scan(op, shape, dim, dtype, device):
+    masks = [draw(shape, device) > 0] if op == "masked_cumsum" else []
+    run, options = getattr(scans, f"{op}_op"), (dim, False, scans.DTYPES.index(dtype))
+    both_ways(lambda x: run([x, *masks], options), draw(shape, device, dtype))
+
+
+def casts(dtype, device):
+    weights = [draw(shape, device) for shape in ((70, 5, 3, 3), (7,), (3, 700))]
+    strides = [dense_strides((70, 5, 3, 3), (0, 2, 3, 1)), (1,), (700, 1)]
+    both_ways(Casts(weights, dtype, strides).step, *weights)
+
+
 def reduction(name, shape, dim, dtype, device):
     both_ways(lambda x: [getattr(functional, name)(x, dim)], draw(shape, device, dtype))
 
@@ -155,6 +186,14 @@ _TABLE = {
         ((5, 6, 24, 24), "nchw", "nchw", BFLOAT),
     ],
     every_pointwise_op: [()],
+    masks_and_losses: [()],
+    casts: [(HALF,), (BFLOAT,)],
+    scan: [
+        ("cumsum", (37, 7), 1, HALF),
+        ("cumsum", (9001,), 0, DOUBLE),
+        ("masked_cumsum", (3, 600), 1, BFLOAT),
+        ("cumprod", (2, 300, 5), 1, FLOAT),
+    ],
     elementwise: [()],
     reduction: [
         ("softmax", (7, 1100), 1, FLOAT),

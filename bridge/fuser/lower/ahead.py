@@ -10,6 +10,7 @@ _PARTS = frozenset(
     {"expand", "expand_as", "broadcast_to", "narrow", "select", "chunk", "split", "unbind"}
     | {"getitem"}
 )
+_READ_STORED = frozenset({"cumsum", "joined_cumsum", "cumprod", "glu", "nll_loss"})
 
 
 def feeds_chain(node: fx.Node) -> bool:
@@ -24,4 +25,4 @@ def _reads_in_chain(user: fx.Node) -> bool:
         return False
     if lowering.kind in (Kind.VIEW, Kind.DROPOUT):
         return pure_name(user) not in _PARTS and feeds_chain(user)
-    return lowering.kind is Kind.FUSED
+    return lowering.kind is Kind.FUSED and pure_name(user) not in _READ_STORED

@@ -79,13 +79,15 @@ def _updates(user: fx.Node, node: fx.Node) -> bool:
 
 
 def _copies(node: fx.Node) -> bool:
-    """Whether a cast or a change of layout may give a copy even of a contiguous tensor."""
+    """Whether a cast, a change of layout or dropout may give a copy even of a contiguous tensor."""
     source, result = first_operand(node), node.meta.get("example")
+    if (lowering := lowering_of(node)) is not None and lowering.kind is Kind.DROPOUT:
+        return False not in (*node.args[2:3], node.kwargs.get("training"), node.kwargs.get("train"))
     if not (result and isinstance(source, fx.Node) and "example" in source.meta):
         return False
     has_flag = any(arg is True for arg in (*node.args, *node.kwargs.values()))  # Perhaps `copy`.
     is_asked = "memory_format" in node.kwargs or has_flag
-    is_view = (lowering := lowering_of(node)) is not None and lowering.kind is Kind.VIEW
+    is_view = lowering is not None and lowering.kind is Kind.VIEW
     return is_view and (is_asked or result.dtype != source.meta["example"].dtype)
 
 

@@ -1,0 +1,103 @@
+"""Launches cumsum and cumprod. The options are the dim, `reverse`, and a place in `DTYPES`."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.launch import DTYPE_NAME, device_of, run
+from bridge.op.base import Op
+from cupy_kernels.reductions.scan import PACK, Scan, plan_scan
+
+# Exported programs hold places in this list.
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
+
+Options = tuple[int, bool, int]
+
+
+def _launch(
+    job: str,
+    x: Tensor,
+    result: Tensor,
+    dim: int,
+    reverse: bool,
+    mask: Tensor | None = None,
+    masked: str = "MASK_INPUT",
+    forward: Sequence[Tensor | None] = (None, None),
+) -> None:
+    """`forward` holds the input and the result of the cumprod whose gradient this is."""
+    shape = x.shape or (1,)
+    outer, length, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    lines = x.resolve_neg().reshape(outer, length * inner)
+    lines = lines if lines.stride(1) == 1 else lines.contiguous()
+    stride = lines.stride(0) if outer > 1 else 0
+    lines = lines.as_strided(((outer - 1) * stride + length * inner,), (1,))
+    mask, *forward = (t if t is None else t.resolve_neg().contiguous() for t in (mask, *forward))
+    starts = [t.data_ptr() // t.itemsize for t in (lines, mask, result) if t is not None]
+    aligned = math.gcd(PACK, length, stride, *starts) == PACK
+    dtypes = DTYPE_NAME[x.dtype], DTYPE_NAME[result.dtype]
+    scan = Scan(job, *dtypes, reverse, "NO_MASK" if mask is None else masked)
+    plan = plan_scan(scan, outer, length, inner, aligned, device_of(x))
+    sizes, totals = (outer, length, inner, stride, plan.segments, plan.span), None
+    if plan.before:
+        real = torch.float64 if "float64" in dtypes else torch.float32
+        totals = x.new_empty(size=(outer * inner, plan.segments, 2), dtype=real)
+        run(plan.before[0], lines, mask, *forward, totals, None, *sizes)
+        run(plan.before[1], totals, plan.segments)
+    run(plan.scan, lines, mask, *forward, totals, result, *sizes)
+
+
+def _formula(job: str, x: Tensor, *rest: Any) -> tuple[Tensor]:
+    *masks, dim, reverse, place = rest
+    x = x * masks[0] if masks else x
+    x = x.flip(dim) if reverse else x
+    y = (torch.cumsum if job == "SUM" else torch.cumprod)(x, dim, dtype=DTYPES[place])
+    return (y.flip(dim) if reverse else y,)
+
+
+class _Scan(Op):
+    """As in torch, a sum keeps nothing but its mask, and a product its input and its result."""
+
+    stand_ins = True
+
+    def __init__(self, name: str, job: str, reads: Sequence[int]) -> None:
+        self._job, self.reads, self.kept = job, reads, (0,) if job == "PRODUCT" else ()
+        super().__init__(
+            name,
+            formula=functools.partial(_formula, job),
+            allocate=lambda t, options, save: [
+                t[0].new_empty(t[0].shape, dtype=DTYPES[options[2]])
+            ],
+            forward=self._forward,
+            backward=self._backward,
+            results=1,
+        )
+
+    def _forward(
+        self, tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]
+    ) -> None:
+        _launch(self._job, tensors[0], outputs[0], *options[:2], *tensors[1:])
+
+    def _backward(
+        self,
+        tensors: Sequence[Tensor],
+        options: Options,
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        (x, *masks), (dim, reverse, _) = tensors, options
+        grad_x = self.empty_gradient(x)
+        if self._job == "SUM":
+            _launch("SUM", grads[0], grad_x, dim, not reverse, *masks, masked="MASK_RESULT")
+        else:
+            _launch("PRODUCT_GRADIENT", grads[0], grad_x, dim, True, forward=(x, *kept))
+        return [grad_x, *[None] * len(masks)]
+
+
+cumsum_op = _Scan("cumsum", "SUM", reads=())
+masked_cumsum_op = _Scan("masked_cumsum", "SUM", reads=(1,))
+cumprod_op = _Scan("cumprod", "PRODUCT", reads=(0,))

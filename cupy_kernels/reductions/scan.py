@@ -1,0 +1,74 @@
+"""Launch plans for ``scan.cu``."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from ..runtime.device import Device
+from ..runtime.dtypes import C_TYPE
+from ..runtime.kernel import Kernel, Plan
+
+SOURCE = Path(__file__).with_suffix(".cu")
+BLOCK, WARP = 256, 32
+PACK = 4
+ELEMENTS = 16  # That a thread loads in one step.
+# With fewer threads than the first for each multiprocessor, memory idles so much that a second
+# reading pays. Lines are then cut into segments, for as many threads as the second.
+FEWEST_THREADS, AMPLE_THREADS = 192, 1024
+# A line of up to this many steps is done in less time than two more launches take.
+STEPS_UNCUT = 16
+
+
+class Scan(NamedTuple):
+    """What a kernel is compiled for. `job` and `mask` name members of the source's enums."""
+
+    job: str
+    dtype: str
+    result_dtype: str
+    reverse: bool = False
+    mask: str = "NO_MASK"
+
+
+class ScanPlan(NamedTuple):
+    """`scan` alone, or with several `segments` of `span` elements after the two in `before`."""
+
+    scan: Plan
+    segments: int
+    span: int
+    before: tuple[Plan, Plan] | None
+
+
+@functools.cache
+def _kernel(name: str, scan: Scan, lanes: int, pack: int, items: int, totals_only: bool) -> Kernel:
+    types = {"In": C_TYPE[scan.dtype], "Out": C_TYPE[scan.result_dtype]}
+    work = {"JOB": scan.job, "REVERSE": int(scan.reverse), "MASK": scan.mask}
+    layout = {"LANES": lanes, "PACK": pack, "ITEMS": items, "TOTALS_ONLY": int(totals_only)}
+    # As in chains, a subnormal is kept: the log of a long product is finite.
+    return Kernel(SOURCE, name, {**types, **work, **layout}, options=("--ftz=false",))
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_scan(
+    scan: Scan, outer: int, length: int, inner: int, aligned: bool, device: Device
+) -> ScanPlan:
+    """With `aligned`, each line of each tensor starts at a multiple of `PACK` elements."""
+    is_gradient = scan.job == "PRODUCT_GRADIENT"
+    pack = PACK if inner == 1 and aligned and not is_gradient else 1
+    packs = 1 << (length // pack - 1).bit_length()
+    lanes = min(packs, WARP) if inner == 1 else 1
+    items = min(packs // lanes, ELEMENTS // pack // (2 if is_gradient else 1))
+    step, threads = lanes * pack * items, outer * inner * lanes
+    steps = math.ceil(length / step)
+    if steps > STEPS_UNCUT and threads < FEWEST_THREADS * device.multiprocessors:
+        steps = max(2, math.ceil(steps * threads / (AMPLE_THREADS * device.multiprocessors)))
+    segments = math.ceil(length / (steps * step))
+
+    def plan(totals_only: bool) -> Plan:
+        kernel = _kernel("scan", scan, lanes, pack, items, totals_only)
+        return Plan(kernel, math.ceil(threads * segments / BLOCK), BLOCK)
+
+    if segments == 1:
+        return ScanPlan(plan(False), 1, length, None)
+    totals = Plan(_kernel("scan_totals", scan, 1, 1, 1, True), outer * inner, WARP)
+    return ScanPlan(plan(False), segments, steps * step, (plan(True), totals))

@@ -1,0 +1,75 @@
+"""cumsum and cumprod, in each way that their kernel walks a line."""
+
+import pytest
+import torch
+from fuse_support import assert_alike
+from support import assert_compiles
+
+import bridge
+import models
+from cupy_kernels.reductions.scan import Scan, plan_scan
+
+gpu = pytest.mark.gpu
+
+
+def check(function, *inputs, grad=True):
+    fused = models.fuse(function, strict=True)
+    with bridge.trace() as launches:
+        assert_alike(fused(*inputs), function(*inputs))
+    bridge.check(fused, function, *inputs, grad=grad)
+    return [launch.name for launch in launches]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "launches"),
+    [
+        ((3, 600), 1, torch.bfloat16, 1),
+        ((2, 37, 5), 1, torch.float64, 1),
+        ((9001,), 0, torch.float32, 3),
+        pytest.param((70, 7), -1, torch.float16, 1, marks=gpu),
+        pytest.param((5000, 3), 0, torch.float32, 3, marks=gpu),
+        pytest.param((2000, 32768), 1, torch.float32, 1, marks=gpu),
+        pytest.param((3, 2**22), 1, torch.float32, 3, marks=gpu),
+    ],
+)
+def test_cumsum(device, shape, dim, dtype, launches):
+    x = torch.randn(shape, device=device, dtype=dtype)
+    assert len(check(lambda x: x.cumsum(dim), x)) == launches
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((5, 12), 1), ((300, 4), 0)])
+def test_cumprod_and_its_gradient_take_zeros(device, shape, dim):
+    x = (1 + torch.randn(shape, device=device) / 8) * torch.randn(shape, device=device).sign()
+    x[-2:, -3:-1] = 0
+    check(lambda x: torch.cumprod(x, dim), x)
+
+
+def test_rows_with_gaps_are_read_where_they_lie(device):
+    x = torch.randn(3, 604, device=device, dtype=torch.bfloat16)
+    assert check(lambda x: x[:, 4:].cumsum(1), x) == ["scan"]
+
+
+def test_flips_and_masks_join_the_scan(device):
+    x = torch.randn(3, 600, device=device, dtype=torch.bfloat16)
+    assert check(lambda x: x.flip(1).cumsum(1).flip(1), x) == ["scan"]
+    assert check(lambda x, mask: torch.cumsum(mask * x, dim=1), x, x.roll(1) > 0) == ["scan"]
+
+
+def test_a_mask_is_counted(device):
+    mask = torch.rand(4, 9, device=device) > 0.3
+    assert models.fuse(lambda m: m.cumsum(1), strict=True)(mask).equal(mask.cumsum(1))
+
+
+def test_in_place_keeps_the_layout():
+    def function(x):
+        return (x.T * 2).cumsum_(0)
+
+    x = torch.randn(3, 4)
+    assert_alike(models.fuse(function)(x), function(x))
+    torch.testing.assert_close(models.fuse(function)(x), function(x))
+
+
+@pytest.mark.parametrize("job", ["SUM", "PRODUCT_GRADIENT"])
+def test_compiles(card, job):
+    plan = plan_scan(Scan(job, "float32", "bfloat16", reverse=True), 1, 2**20, 1, True, card)
+    assert_compiles(plan.scan.kernel)
