@@ -13,6 +13,7 @@ from bridge.ops.flow_steps import Steps
 from .context import broadcast_batch, takes_context
 from .coupling import Carry, Coupling
 from .coupling_links import Link, is_plain, run_links
+from .described import VectorLayer
 from .permutation import Permutation
 from .steps import batch_for_rows, call_step, event_dims
 from .transform import FlowTransform, parts_of
@@ -142,6 +143,7 @@ def run_chain(chain: Chain, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tens
         dims = event_dim, context_dims
         stage, end = chain.stage_at(position, carry.x, dims)
         if stage is not None:
+            _show_first_batch(chain, range(position, min(end, len(steps))), carry.x, dims)
             has_base = end > len(steps)
             values, log_det = stage(has_base)
             position, values = end, None if has_base else values
@@ -159,6 +161,16 @@ def run_chain(chain: Chain, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tens
     if carry.log_det is None:
         return x, x.new_zeros(x.shape[: x.dim() - event_dim])
     return carry.x, carry.log_det
+
+
+def _show_first_batch(chain: Chain, stage: range, x: Tensor, dims: tuple[int, int]) -> None:
+    """Run a stage's layers one by one up to the last that sets itself from its input, if any."""
+    steps = chain.steps
+    waiting = [i for i in stage if isinstance(steps[i], VectorLayer) and steps[i].awaits_batch]
+    if waiting:
+        with torch.no_grad():
+            for index in range(stage.start, waiting[-1] + 1):
+                x, _ = call_step(steps[index], x, chain.contexts[index], chain.inverse, dims)
 
 
 def _take_links(

@@ -34,11 +34,17 @@ class VectorLayer(nn.Module):
         if context:
             check_count("context", context)
         self.features, self.context = dim, context
+        self._runners: dict[str, FlowRunner] = {}
 
     @property
     def conditional(self) -> bool:
         """Whether a flow gives the layer its context."""
         return self.context != 0
+
+    @property
+    def awaits_batch(self) -> bool:
+        """Whether the next input is to set the layer's parameters."""
+        return False
 
     def forward(self, z: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return ``y`` and the log-det, for ``z`` of shape ``(..., dim)``."""
@@ -51,6 +57,9 @@ class VectorLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"dim={self.features}" + (f", context={self.context}" if self.context else "")
 
+    def _initialize(self, x: Tensor, inverse: bool) -> None:
+        raise NotImplementedError
+
     def _describe(self, guard: Guard) -> Layers:
         raise NotImplementedError
 
@@ -61,6 +70,8 @@ class VectorLayer(nn.Module):
         self._check_input(x, context)
         if context is not None and context.shape[:-1] != x.shape[:-1]:
             x = x.expand(*joint_batch(x.shape[:-1], context), -1)
+        if self.awaits_batch:
+            self._initialize(x, inverse)
         if uses_descriptions(self, x):
             steps = runner_of(self, "alone").current(self, _read_alone)
             return steps.run(x, context, inverse)
@@ -112,6 +123,7 @@ def steps_of(transforms: nn.ModuleList) -> Steps:
 
 def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
     """A step for each transform."""
+    vars(transforms).setdefault("_runners", {})  # Added later, it would count as a change.
     guard.watch(transforms)
     modules = list(transforms)
     reasons = [_why_not(module, guard) for module in modules]
@@ -133,7 +145,6 @@ def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
 
 def _read_alone(layer: VectorLayer, guard: Guard) -> Sequence[Step]:
     guard.watch(layer)
-    _watch_weights(layer, guard)
     forward, inverse = (partial(layer._as_is, inverse=flag) for flag in (False, True))
     return [Step(type(layer).__name__, layer, forward, inverse, partial(_describe, layer, guard))]
 
@@ -150,15 +161,7 @@ def _why_not(module: Any, guard: Guard) -> str:
         return "it has hooks"
     if not is_plain(module, kinds[0]):
         return "it overrides a method"
-    _watch_weights(module, guard)
     return ""
-
-
-def _watch_weights(layer: nn.Module, guard: Guard) -> None:
-    """The guard learns the flow's dtype from these. Other modules may change in every call."""
-    for module in layer.modules():
-        if isinstance(module, nn.Linear):
-            guard.watch(module)
 
 
 def _describe(layer: Any, guard: Guard, features: int, context: int | None) -> Layers:

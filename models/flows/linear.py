@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bridge.ops.flow_description import Affine, elementwise, lower_upper
-from bridge.ops.flow_steps import Guard, Layers, UnfitError
+from bridge.ops.flow_steps import Guard, Layers
 from bridge.ops.operands import compute_type
 
 from .described import VectorLayer, entries
+from .validation import autocast_inputs, check_tensors
 
 
 class LULinear(VectorLayer):
@@ -51,7 +52,7 @@ class ActNorm(VectorLayer):
     """``y = z exp(log_scale) + shift``, set from the first batch that it sees in training mode.
 
     That batch, in whichever direction it comes, leaves with mean 0 and variance 1 in each feature.
-    A single event sets nothing. The buffer ``initialized`` tells a checkpoint's reader of it.
+    A single event sets nothing. The buffer ``initialized`` saves that it has happened.
     """
 
     initialized: Tensor
@@ -60,30 +61,36 @@ class ActNorm(VectorLayer):
         super().__init__(dim)
         self.shift, self.log_scale = (nn.Parameter(torch.zeros(dim)) for _ in range(2))
         self.register_buffer("initialized", torch.tensor(False))
-        self._is_set = False  # The host's copy, since reading the buffer would wait for the GPU.
+        # The host's copy, since reading the buffer would wait for the GPU. It changes in place:
+        # a new attribute would have the flow described again.
+        self._is_set = [False]
+
+    @property
+    def awaits_batch(self) -> bool:
+        return self.training and not self._is_set[0]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Become the identity, and take the next batch as the first."""
         for tensor in (self.shift, self.log_scale, self.initialized):
             tensor.zero_()
-        self._is_set = False
+        self._is_set[0] = False
 
     def _describe(self, guard: Guard) -> Layers:
-        if self.training and not self._is_set:
-            raise UnfitError("it has yet to see its first batch")
         return [elementwise(Affine(), entries(self, "shift"), entries(self, "log_scale"))]
 
     def _in_torch(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         wide = compute_type(x.dtype)
-        if self.training and not self._is_set and x.numel() > self.features:
-            self._initialize(x.detach().to(wide).reshape(-1, self.features), inverse)
         shift, log_scale = self.shift.to(wide), self.log_scale.to(wide)
         y = (x - shift) / log_scale.exp() if inverse else x * log_scale.exp() + shift
         return y.to(x.dtype), _for_each_event(log_scale, x, inverse)
 
     @torch.no_grad()
-    def _initialize(self, rows: Tensor, inverse: bool) -> None:
+    def _initialize(self, x: Tensor, inverse: bool) -> None:
+        check_tensors("the input", autocast_inputs(x)[0], dict(self.named_parameters()))
+        if x.numel() <= self.features:
+            return
+        rows = x.to(compute_type(x.dtype)).reshape(-1, self.features)
         deviation, mean = torch.std_mean(rows, dim=0, correction=0)
         deviation = torch.where(deviation == 0, 1, deviation)
         shift, scale = (mean, deviation) if inverse else (-mean / deviation, 1 / deviation)
@@ -92,11 +99,11 @@ class ActNorm(VectorLayer):
         self.log_scale.copy_(torch.where(self.initialized, self.log_scale, scale.log()))
         self.initialized.fill_(True)
         # `functional_call` lends plain tensors, and leaves the layer's own as they were.
-        self._is_set = isinstance(self.shift, nn.Parameter)
+        self._is_set[0] = isinstance(self.shift, nn.Parameter)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, *args)
-        self._is_set = not self.initialized.is_meta and bool(self.initialized)
+        self._is_set[0] = not self.initialized.is_meta and bool(self.initialized)
 
 
 def _for_each_event(log_scales: Tensor, x: Tensor, inverse: bool) -> Tensor:

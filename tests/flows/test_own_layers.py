@@ -138,13 +138,12 @@ def test_a_residual_conditioner_of_nflows_joins_the_kernel(device):
 
 
 def test_explain_says_which_layers_share_a_kernel_and_why_others_do_not():
-    flow = mixed_flow("cpu").train()
+    flow = mixed_flow("cpu")
     flow.transforms[3].conditioner.insert(1, nn.LayerNorm(5))
     assert models.explain(flow).splitlines() == [
         "Flow, for 4 features and a context of 2:",
-        "  as they are",
-        "    transforms.0 (ActNorm): it has yet to see its first batch",
         "  one kernel",
+        "    transforms.0 (ActNorm): in the kernel",
         "    transforms.1 (MaskedAutoregressive): in the kernel",
         "    transforms.2 (LULinear): in the kernel",
         "  as they are",
@@ -221,6 +220,15 @@ def test_act_norm_standardises_its_first_batch_and_no_later_one(device, normaliz
     torch.testing.assert_close(flow.log_prob(x), first)
 
 
+def test_the_call_that_sets_act_norm_is_the_last_to_plan(device, monkeypatch):
+    flow = randomized(Flow(DIM, [ActNorm(DIM), LULinear(DIM), ActNorm(DIM)]), device).train()
+    x = doubles(device, 9, DIM)
+    first = flow.log_prob(x)
+    flow.sample(2)
+    monkeypatch.delattr(flow_steps, "Stage")  # Making one uploads tables, and so waits for the GPU.
+    assert torch.equal(flow.log_prob(x), first)
+
+
 def test_act_norm_follows_its_checkpoint(device):
     used, fresh = (ActNorm(DIM).to(device, torch.float64) for _ in range(2))
     x, blank = doubles(device, 9, DIM), copy.deepcopy(fresh.state_dict())
@@ -239,11 +247,16 @@ def test_act_norm_is_set_once_under_a_compiler_and_never_by_a_trial_call():
     x[:, 0] = 7
     copies = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     torch.func.functional_call(layer, copies, 2 * x)
+    with pytest.raises(TypeError, match="dtype"):
+        layer(2 * x.double())
+    fused = models.fuse(copy.deepcopy(layer))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     y, log_det = compiled(x)
     compiled(2 * x)
     torch.testing.assert_close(y.mean(0), torch.zeros(DIM))
     torch.testing.assert_close(layer(x), (y, log_det))
+    torch.testing.assert_close(fused(x), (y, log_det))
+    torch.testing.assert_close(fused(2 * x), layer(2 * x))
     assert log_det.isfinite().all()
 
 
