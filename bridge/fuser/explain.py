@@ -9,8 +9,10 @@ from typing import Any
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.ir.nodes import Output, dense_strides
 
+from .casts import CastCall
 from .convs.posed import Launching
 from .lower.layout import channels_last, same_layout
+from .lower.scans import ScanCall
 from .steps import Step
 
 
@@ -49,6 +51,10 @@ report = _Report()
 
 
 def _describe(step: Step, values: Sequence[Any], source: bool) -> list[str]:
+    if isinstance(step.function, ScanCall):
+        return [f"  fused  {step.function.name}, in a kernel of its own"]
+    if isinstance(step.function, CastCall):
+        return [f"  cast   {step.label}, in one launch"]
     if not isinstance(step.function, Executor):
         lines = [f"  torch  {step.label}: {step.reason}"] if step.reason else []
         if isinstance(step.function, Launching):

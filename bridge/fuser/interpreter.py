@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from bridge.internals import autocast_state, is_cudnn_enabled
 
 from .calls import function_of, label_of
+from .casts import gather_casts
 from .convs.arrange import arrange_convs
 from .convs.conditions import conditions, is_capturing
 from .convs.tuning import Budget
@@ -83,7 +84,7 @@ class Interpreter:
                 segment = segment._replace(
                     steps=arrange_convs(segment.steps, trained, tuned, budget)
                 )
-            segment = self._complete(segment)
+            segment = self._complete(segment._replace(steps=gather_casts(segment.steps, given)))
             compile_ahead(segment.steps, given)
             if tuned and is_capturing():
                 return segment  # A later call can measure.

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from bridge import tensors as library
-from bridge.internals import is_traced
 from bridge.launch import DTYPE_NAME, launch
 from bridge.op.base import Needs, Op
 from cupy_kernels.reductions.casts import Cast, plan_casts
@@ -61,11 +60,6 @@ class Casts(Op):
             results=len(given),
             replay=False,  # A recording would not find the addresses in the kernel's table.
         )
-
-    def step(self, *tensors: Tensor) -> Any:
-        """A tracer gets the formula, and its compiler does as it likes with that."""
-        is_watched = torch.compiler.is_compiling() or is_traced()
-        return self.in_torch(tensors, ()) if is_watched else self(tensors)
 
     def constants(self, needs: Needs) -> Sequence[int]:
         return [place for place, need in enumerate(needs) if not need]

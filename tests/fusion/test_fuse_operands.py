@@ -1,11 +1,14 @@
 """What chains take over from dropout, linear layers and autocast."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from fuse_support import PLACE, assert_same, channels_last, check_fused, net, randn, steps
 from torch import nn
 
+import bridge
 import models
 
 
@@ -94,3 +97,20 @@ def test_a_chain_gives_a_linear_layer_its_dtype_under_autocast():
     with torch.autocast(PLACE, torch.bfloat16):
         assert steps(module, x)[0][0].startswith("layer_norm -> bfloat16")
         assert models.fuse(module)(x).dtype == module(x).dtype
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_autocast_converts_all_weights_in_one_launch_each_way(device, layout, repeatable):
+    layers = [nn.Conv2d(4, 60, 3, bias=False), nn.Conv2d(60, 4, 1, bias=False), nn.Linear(4, 3)]
+    eager = nn.Sequential(*layers, nn.Linear(3, 3)).to(device, memory_format=layout)
+    eager[2].bias.requires_grad_(False)
+    ours, x = copy.deepcopy(eager), channels_last(randn(2, 4, 6, 6, device=device)).bfloat16()
+    with bridge.trace() as launches:
+        for side in (models.fuse(ours, tune=False), eager):
+            with torch.autocast(device, torch.bfloat16):
+                y = side(x)
+            y.sum().backward()
+    assert [launch.name for launch in launches].count("cast_many") == 2
+    assert ours[2].bias.grad is None
+    for mine, theirs in zip(ours.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad, rtol=0.02, atol=0.02)

@@ -126,7 +126,7 @@ def scan(op, shape, dim, dtype, device):
 def casts(dtype, device):
     weights = [draw(shape, device) for shape in ((70, 5, 3, 3), (7,), (3, 700))]
     strides = [dense_strides((70, 5, 3, 3), (0, 2, 3, 1)), (1,), (700, 1)]
-    both_ways(Casts(weights, dtype, strides).step, *weights)
+    both_ways(lambda *given: Casts(given, dtype, strides)(given), *weights)
 
 
 def reduction(name, shape, dim, dtype, device):

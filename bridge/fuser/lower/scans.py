@@ -25,6 +25,10 @@ class ScanCall(NamedTuple):
     op: Op
     options: Options
 
+    @property
+    def name(self) -> str:
+        return f"{'reversed ' * self.options[1]}{self.op.name}"
+
     def __call__(self, *tensors: Tensor) -> Tensor:
         run = self.op if tensors[0].numel() else self.op.in_torch
         return run(tensors, self.options)[0]
