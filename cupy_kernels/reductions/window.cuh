@@ -192,7 +192,7 @@ template <Axes AXES> struct MaxPool {
       // As in torch: the first of tied taps, but the last NaN.
       const bool wins = choice.inside & ((x > best) | (x != x) | (best_tap < 0));
       best_tap = wins ? Real(choice.tap) : best_tap;
-      best = choice.inside ? op::Maximum::value(best, x) : best;
+      best = op::Maximum::value(best, choice.inside ? x : -infinity<Real>());
     }
   }
 };

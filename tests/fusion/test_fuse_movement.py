@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from fuse_support import PLACE, channels_last, check_fused, net, randn, steps
 from torch import nn
 
+import bridge
 import models
 
 
@@ -83,6 +84,38 @@ def test_plans_and_formulas(layout):
 @pytest.mark.parametrize("name", MOVES)
 def test_kernels(name, layout, device):
     check_moves([name], layout, device)
+
+
+def test_every_index_map_in_one_kernel(device):
+    def forward(m, x):
+        pads = [F.pad(x, (4, 3), mode) for mode in ("reflect", "replicate", "circular")]
+        modes = ("nearest", "nearest-exact", "linear", "area")
+        resized = [F.interpolate(x, 12, mode=mode) for mode in modes]
+        others = [F.pad(x, (-1, 8), value=2.0), F.interpolate(x, 12, None, "linear", True)]
+        return sum(k * y for k, y in enumerate([*pads, *resized, *others], 1))
+
+    x = channels_last(randn(2, 8, 5, device=device))
+    bridge.check(models.fuse(module := net(forward, device), strict=True), module, x, grad=True)
+
+
+def test_pieces_are_written_in_place_and_whole_packs_move(device):
+    def forward(m, x):
+        pooled = F.adaptive_max_pool2d(x.flip(2), (3, 4))
+        return torch.cat([x.tanh(), F.interpolate(pooled, x.shape[2:], mode="bilinear")], 1)
+
+    module, x = net(forward, device), channels_last(randn(2, 8, 5, 6, device=device))
+    with bridge.trace() as launches:
+        bridge.check(models.fuse(module, strict=True), module, x, grad=True)
+    assert launches
+    text = models.explain(module, x, source=True)
+    assert "SCATTERED>" not in text and "chain_map_copy" not in text
+
+
+def test_the_pieces_of_a_split_share_one_backward():
+    module = net(lambda m, x: (lambda a, b, c: a * b + c)(*x.tanh().chunk(3, 1)))
+    x = randn(2, 6)
+    assert steps(module, x)[1] == ["chunk: a view"]
+    check_fused(module, x, grad=True)
 
 
 class Dense(nn.Module):

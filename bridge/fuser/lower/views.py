@@ -1,7 +1,7 @@
 """Views, copies and casts. Each is tried on a meta tensor, so torch itself says what it gives."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,16 @@ from .table import Kind, lowers
 
 Call = Callable[..., Any]
 Build = Callable[[Builder, Node], Node]
+
+
+class Piece(NamedTuple):
+    """One of the views that `split` gives of a tensor, as a function of that tensor."""
+
+    split: Callable[[Tensor], Any]
+    number: int
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return self.split(tensor)[self.number]
 
 
 def _bind(call: Call, x: Any, args: Any, kwargs: Any) -> Callable[[Tensor], Any]:
@@ -103,8 +113,7 @@ def part(call: Call, input: Lazy, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Tensor):
         return _view(input, result, replay, None)
     return tuple(
-        _view(input, piece, lambda tensor, index=index: replay(tensor)[index], None)
-        for index, piece in enumerate(result)
+        _view(input, piece, Piece(replay, index), None) for index, piece in enumerate(result)
     )
 
 

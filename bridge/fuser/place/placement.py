@@ -1,6 +1,7 @@
 """Decide which values of a segment are stored, in which layout, and by which chain."""
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from ..lower.layout import channels_last, dense_like, same_layout
 from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
+from ..lower.views import Piece
 from ..steps import Step, donate_conv_outputs, executor_of
 from .forms import IN_TORCH, Form, Forms, any_layout
 from .growing import share_cats
@@ -53,6 +55,7 @@ class Placement:
         self._registers = itertools.count(-1, -1)
         self._stored: dict[Lazy, dict[Form, int]] = defaultdict(dict)
         self._replayed: dict[Lazy, int] = {}
+        self._splits: dict[tuple[object, int], int] = {}
         for value, register in given.items():
             self._stored[value][Form(value.dtype, value.strides)] = register
         self._counters = list(counters)
@@ -130,10 +133,17 @@ class Placement:
             else self._fetch(value, Form(value.dtype, value.strides))
         )
         for view in reversed(views):
-            register = self._replayed[view] = self._emit(
-                view.call, [register], view.label, "a view"
-            )
+            register = self._replayed[view] = self._emit_view(view, register)
         return register
+
+    def _emit_view(self, view: Lazy, source: int) -> int:
+        """The pieces of a split come from one call, whose backward is then a single cat."""
+        if not isinstance(view.call, Piece):
+            return self._emit(view.call, [source], view.label, "a view")
+        split, number = view.call
+        if (split, source) not in self._splits:
+            self._splits[split, source] = self._emit(split, [source], view.label, "a view")
+        return self._emit(operator.itemgetter(number), [self._splits[split, source]], "", "")
 
     def _as_stored(self, value: Lazy) -> Form:
         """The form in which a chain reads a source. Under autocast, torch may have narrowed it."""
@@ -173,10 +183,8 @@ class Placement:
         if (wanted == eager and (is_free or has_gaps)) or (wanted.strides is None and is_free):
             self._stored[view][eager] = self._as_in_eager(view)
         elif view.build is None and self._find(view, any_layout(view)) is None:
-            reads = [self._fetch(view.operands[0], any_layout(view.operands[0]))]
-            self._stored[view][any_layout(view)] = self._emit(
-                view.call, reads, view.label, "a view"
-            )
+            source = self._fetch(view.operands[0], any_layout(view.operands[0]))
+            self._stored[view][any_layout(view)] = self._emit_view(view, source)
 
     def _is_cheap(self, value: Lazy) -> bool:
         """Whether computing `value` again costs no more than reading it back."""

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.device import Device
+from ...runtime.dtypes import ITEMSIZE
 from ...runtime.kernel import Kernel, Plan
 from ...runtime.source import Source
 from ..ir.names import name_values
-from ..ir.nodes import Chain, Node, Shape, dense_strides
+from ..ir.nodes import Chain, Node, Shape, ancestors, dense_strides
 from ..schedule.geometry import Geometry
 from ..schedule.memory import Buffer, Stored, Target
 from ..schedule.passes import best_schedule
@@ -83,7 +84,9 @@ def plan_chain(
         node: Stored(inputs[node], layout.strides)
         for node, layout in zip(chain.inputs, layouts, strict=True)
     }
-    schedule = best_schedule(given, targets, keep, chain.compute_dtype, device)
+    schedule = best_schedule(
+        given, targets, keep, chain.compute_dtype, device, _readable(chain, outputs)
+    )
 
     slots: dict[Buffer, int] = {}
     for buffer in (*inputs.values(), *(target.buffer for target in outputs)):
@@ -105,6 +108,26 @@ def plan_chain(
         steps.append(KernelCall(plan, used, code.numbers, code.summary))
     kept = [slots[schedule.memory.stored[node].buffer] for node in keep]
     return ChainPlan(list(slots), steps, kept, {slots[new]: slots[homes[new]] for new in homes})
+
+
+def _readable(chain: Chain, outputs: Sequence[Target]) -> list[Target]:
+    """The gradients from which others of their size follow, as a residual's gives a norm's.
+
+    Eager torch rounds such a gradient too, unless it comes from a wider one. A forward value is
+    never read back, since backward has to compute it again exactly.
+    """
+    if not chain.inherited_names:
+        return []
+    below = set(ancestors(arg for target in outputs for arg in target.node.args))
+    sizes = [(node.numel, ITEMSIZE[chain.stored_dtype(node)]) for node in chain.inputs]
+    sizes += [(node.numel, buffer.itemsize) for node, buffer, *_ in outputs]
+    return [
+        target
+        for target in outputs
+        if target.node in below
+        and target.node.args
+        and (target.node.numel, target.buffer.itemsize) == max(sizes)
+    ]
 
 
 def _homes(

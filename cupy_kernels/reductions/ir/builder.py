@@ -21,6 +21,7 @@ from .nodes import (
     is_dense,
 )
 from .pointwise import POINTWISE, ROWS
+from .pools import pool_stages
 
 Operand = Node | float
 Dims = int | Iterable[int]
@@ -121,13 +122,18 @@ class Builder:
 
     def max_pool(self, x: Node, window: Window) -> Node:
         """The largest element of each window."""
-        return self.node("max_pool", [x], _pooled_shape(x, window), window)
+        return self._pool("max_pool", x, window)
 
     def avg_pool(self, x: Node, window: Window) -> Node:
         """The mean of each window."""
         if set(window.dilation) != {1}:
             raise ValueError(f"an average pool has no dilation, but got {window.dilation}")
-        return self.node("avg_pool", [x], _pooled_shape(x, window), window)
+        return self._pool("avg_pool", x, window)
+
+    def _pool(self, op: str, x: Node, window: Window) -> Node:
+        for stage in pool_stages(window, x.shape):
+            x = self.node(op, [x], stage.pooled(x.shape), stage)
+        return x
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         """The same elements in row-major order. `shape` holds no -1."""
@@ -332,13 +338,3 @@ def _is_mish(x: Node, gate: Node) -> bool:
 
 def _ratio(numerator: float, denominator: float) -> float:
     return numerator / denominator if denominator else math.inf
-
-
-def _pooled_shape(x: Node, window: Window) -> Shape:
-    rank = len(window.kernel)
-    if not 1 <= rank <= min(3, len(x.shape)):
-        raise ValueError(f"cannot pool shape {x.shape} over {rank} dims")
-    shape = window.pooled(x.shape)
-    if min(shape[-rank:]) < 1:
-        raise ValueError(f"{window} does not fit in shape {x.shape}")
-    return shape

@@ -11,7 +11,7 @@ from .grouping import Grouping, Operand, X, Y
 from .memory import Buffer, Target
 from .tiling import Sharing, choose_tiling
 from .trace import Value
-from .work import is_turned, leading, longest_pack, state_size, work_of
+from .work import is_turned, leading, longest_pack, most_taps, state_size, work_of
 
 # Sweeping blocks run long, so their number is kept just under a whole number of waves.
 BLOCKS_IN_A_WAVE, MOST_WAVES = 4, 8
@@ -84,7 +84,9 @@ class Geometry:
 
         Unasked, it aims for as many as possible, and then keeps few loads in flight.
         """
-        threads = 1024 if self.tiling.columns * self.tiling.rows <= 16 else 768
+        held = self.tiling.columns * self.tiling.rows
+        loads = held // self.tiling.pack * most_taps(self.grouping)
+        threads = 1024 if held <= 16 and loads < 64 else 768
         if self.grouping.resident is not None and self.tiling.threads > 256:
             threads = 1024
         return max(1, (threads if self._work.is_light else 512) // self.tiling.threads)

@@ -7,7 +7,6 @@ to be stored by earlier kernels. Then kernels that read the same memory are join
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from ...runtime.device import Device
@@ -17,7 +16,8 @@ from .axes import volume
 from .geometry import Geometry
 from .grouping import Grouping, Policy
 from .memory import Buffer, Stored, Target, state_key
-from .trace import POOLS, Memory, MustStore, Trace
+from .repeats import better_stored
+from .trace import Memory, MustStore, Trace
 
 # The bytes that move in the time that one more launch takes.
 _LAUNCH_BYTES = 2**22
@@ -34,21 +34,28 @@ def best_schedule(
     keep: Sequence[Node],
     real: str,
     device: Device,
+    readable: Sequence[Target] = (),
 ) -> Schedule:
-    """Where some reductions are partial and others are not, all partial may take fewer passes."""
+    """Where some reductions are partial and others are not, all partial may take fewer passes.
+
+    The targets `readable` may be read back, rounded, where that moves less than their operands do.
+    """
     schedules = [Schedule(given, targets, keep, real, device)]
     groupings = [kernel.grouping for kernel in schedules[0].kernels]
     if any(g.partials for g in groupings) and any(
         g.reductions and not (g.partials or g.trace.merges) for g in groupings
     ):
         schedules.append(Schedule(given, targets, keep, real, device, prefer_partial=True))
+    if readable and len(groupings) > 1:
+        schedules.append(Schedule(given, targets, keep, real, device, read_back=readable))
     return min(schedules, key=Schedule.cost)
 
 
 class Schedule:
     """The kernels that compute `targets` from what is `given`.
 
-    The nodes in `keep` are stored on the way; `memory.stored` says where.
+    The nodes in `keep` are stored on the way; `memory.stored` says where. The targets `read_back`
+    come first, and the others read them.
     """
 
     def __init__(
@@ -59,6 +66,7 @@ class Schedule:
         real: str,
         device: Device,
         prefer_partial: bool = False,
+        read_back: Sequence[Target] = (),
     ) -> None:
         self._policy = Policy(
             ITEMSIZE[real], 8 if device.has_clusters else 1, prefer_partial, frozenset(keep)
@@ -71,12 +79,14 @@ class Schedule:
         while True:
             self.memory = Memory(dict(given), to_store=set(to_store))
             self._passes: list[Trace] = []
-            for target in targets:
+            for target in dict.fromkeys([*read_back, *targets]):
                 _run(self._realize(target))
+                if target in read_back:
+                    stored = Stored(target.buffer, target.buffer.strides or ())
+                    self.memory.stored.setdefault(target.node, stored)
             for node in keep:
                 _run(self._store(node))
-            # A pool's result is smaller than its input, so it is better stored than done twice.
-            repeated = self._repeated_pools() - to_store
+            repeated = better_stored(self._passes) - to_store
             if not repeated:
                 break
             to_store |= repeated
@@ -175,15 +185,6 @@ class Schedule:
         _, strides = max(alike, key=lambda layout: math.prod(layout[0]))
         return dense_strides(shape, sorted(range(len(shape)), key=lambda dim: -strides[dim]))
 
-    def _repeated_pools(self) -> set[Node]:
-        uses = Counter(
-            value.node
-            for trace in self._passes
-            for value in trace.values
-            if value.kind == "result" and _shrinks(value.node)
-        )
-        return {node for node, count in uses.items() if count > 1}
-
     def _join(self) -> list[Geometry]:
         """Takes the passes in order, and lets each absorb the later ones that fit in its kernel."""
         waiting, kernels = list(self._passes), []
@@ -229,12 +230,6 @@ class Schedule:
             if geometry := self._fitted(targets, (first.reads | second.reads) - written):
                 return geometry.grouping.trace
         return None
-
-
-def _shrinks(node: Node) -> bool:
-    if node.op == "resample":
-        return 2 * node.numel <= node.args[0].numel
-    return node.op in POOLS and node.op != "unpool"
 
 
 def _regions(trace: Trace) -> set[tuple[Buffer, int]]:

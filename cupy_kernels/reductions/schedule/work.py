@@ -120,6 +120,12 @@ def taps_per_dim(pool: Value) -> Shape:
     return tuple(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
 
 
+def most_taps(grouping: Grouping) -> int:
+    """Of any pool in the kernel, or 1."""
+    pools = [v for v in grouping.trace.values if v.kind == "pool" and v.node.op != "resample"]
+    return max((math.prod(taps_per_dim(pool)) for pool in pools), default=1)
+
+
 def _elements_beside(pool: Value, inner: Sequence[Axis], itemsize: int, pack: int) -> int:
     """How many elements a thread should hold at most, for one loop over taps."""
     if pool.node.op == "resample":

@@ -1,0 +1,88 @@
+"""How many passes a chain takes, where the plainest schedule would move or compute more."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_support import channels_last, net, randn
+from torch import nn
+
+import bridge
+import models
+from cupy_kernels.reductions.emit.plan import Layout, plan_chain
+from cupy_kernels.reductions.ir.builder import Builder
+from cupy_kernels.reductions.ir.gradient import differentiate
+from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
+from cupy_kernels.reductions.ir.pools import pool_stages
+from cupy_kernels.runtime.device import CARDS
+
+
+def last(shape):
+    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
+def backward_plan(build, shape, dtypes):
+    b, card = Builder(), CARDS["H100"]
+    y = build(b, *(b.input(shape, dtype) for dtype in dtypes))
+    chain, layout = b.finish([Output(y, dtypes[0], last(y.shape))]), Layout(last(shape))
+    gradient = differentiate(chain, dict.fromkeys(range(len(dtypes)), layout.strides))
+    forward = plan_chain(chain, [layout] * len(dtypes), card, gradient.kept)
+    kept = [Layout(forward.buffers[slot].strides) for slot in forward.kept]
+    layouts = [*[layout] * len(gradient.reads), *kept, Layout(last(y.shape))]
+    return plan_chain(gradient.chain, layouts, card)
+
+
+def residual_block(b, x, skip):
+    normalized, _ = b.batch_norm(x, None, None, None, True, 0.1, 1e-5)
+    return b.pointwise("relu", b.add(normalized, skip))
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "moved"), [(("bfloat16", "bfloat16"), 7), (("float32", "bfloat16"), 8)]
+)
+def test_a_residuals_gradient_is_read_back_unless_it_is_narrower(dtypes, moved):
+    shape = (32, 64, 28, 28)
+    plan = backward_plan(residual_block, shape, dtypes)
+    assert sum(plan.buffers[s].shape == shape for step in plan.steps for s in step.slots) == moved
+
+
+def test_a_gradient_that_is_read_back(device):
+    module = net(lambda m, x, y: F.silu(m.norm(x) + y), device, norm=nn.BatchNorm2d(8))
+    x, y = (channels_last(randn(4, 8, 24, 24, device=device)) for _ in "xy")
+    with bridge.trace() as launches:
+        bridge.check(models.fuse(module, strict=True), module, x, y, grad=True)
+    assert sum("grad_silu" in name for name in {each.kernel.name for each in launches}) == 1
+
+
+def test_a_costly_gradient_is_not_computed_for_each_slice_of_a_mean():
+    shape = (4, 64, 32, 16, 16)
+    plan = backward_plan(lambda b, x: b.softmax(b.mean(x, 2), 1), shape, ["float32"])
+    assert [step.summary for step in plan.steps if 4 * 64 * 32 * 256 in spans(plan, step)] == [
+        "copy"
+    ]
+
+
+def spans(plan, step):
+    return [plan.buffers[slot].span for slot in step.slots]
+
+
+@pytest.mark.parametrize(("kernel", "stride", "passes"), [(3, 1, 1), (9, 1, 2), (11, 11, 1)])
+def test_only_large_overlapping_windows_are_split(kernel, stride, passes):
+    window = Window((kernel,) * 2, (stride,) * 2, (0, 0), (1, 1))
+    assert len(pool_stages(window, (2, 3, 128, 128))) == passes
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(9, 1, 4),
+        pytest.param(nn.AvgPool2d(11, (1, 2), 5, True, False), marks=pytest.mark.gpu),
+        pytest.param(nn.AvgPool2d(11), marks=pytest.mark.gpu),
+        pytest.param(nn.MaxPool2d(3, 2, 1, 3), marks=pytest.mark.gpu),
+        pytest.param(nn.MaxPool3d((3, 7, 7), 1, (1, 3, 3)), marks=pytest.mark.gpu),
+        pytest.param(nn.AvgPool3d(3, 2, 1), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_large_windows_with_ties(pool, device):
+    x = torch.randint(8, (2, 3, 13, 24), device=device).float()
+    bridge.check(models.fuse(pool, strict=True), pool, x, grad=True)
