@@ -14,6 +14,8 @@ from cupy_kernels.reductions.ir.nodes import Chain, Shape
 from .convs.conv import Conv
 from .convs.posed import Launching
 
+A_VIEW = "a view"  # The reason of a step that only takes one.
+
 # A network repeats its blocks, and equal chains need planning only once.
 _executors: "WeakValueDictionary[Hashable, Executor]" = WeakValueDictionary()
 
@@ -72,11 +74,14 @@ def freeing(steps: Sequence[Step], is_dead: Callable[[int], bool]) -> list[Step]
 
 
 def executor_of(
-    chain: Chain, private: tuple[int, ...] = (), exposed: tuple[int, ...] = ()
+    chain: Chain,
+    private: tuple[int, ...] = (),
+    exposed: tuple[int, ...] = (),
+    echoes: tuple[int, ...] = (),
 ) -> Executor:
     """The one executor of all chains that equal this."""
-    executor = Executor(chain, private, exposed)
-    return _executors.setdefault((executor.key, private, exposed), executor)
+    executor = Executor(chain, private, exposed, echoes)
+    return _executors.setdefault((executor.key, private, exposed, echoes), executor)
 
 
 def donate_conv_outputs(steps: Sequence[Step], kept: Container[int]) -> list[Step]:

@@ -14,7 +14,7 @@ from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 from ..lower.layout import channels_last, dense_like, same_layout
 from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
 from ..lower.views import Piece
-from ..steps import Step, donate_conv_outputs, executor_of
+from ..steps import A_VIEW, Step, donate_conv_outputs, executor_of
 from .forms import IN_TORCH, Form, Forms, any_layout
 from .growing import share_cats
 
@@ -139,10 +139,10 @@ class Placement:
     def _emit_view(self, view: Lazy, source: int) -> int:
         """The pieces of a split come from one call, whose backward is then a single cat."""
         if not isinstance(view.call, Piece):
-            return self._emit(view.call, [source], view.label, "a view")
+            return self._emit(view.call, [source], view.label, A_VIEW)
         split, number = view.call
         if (split, source) not in self._splits:
-            self._splits[split, source] = self._emit(split, [source], view.label, "a view")
+            self._splits[split, source] = self._emit(split, [source], view.label, A_VIEW)
         return self._emit(operator.itemgetter(number), [self._splits[split, source]], "", "")
 
     def _as_stored(self, value: Lazy) -> Form:
