@@ -19,6 +19,7 @@ import models
 
 from . import blocks
 from . import blocks_measure as measure
+from .blocks_tuning import Tuning
 from .cold_start import first_call
 from .harness import Case, Figure, Row, patiently
 from .networks import UNet, resnet
@@ -49,6 +50,7 @@ def _block(workload: blocks.Workload) -> Callable[[], Row]:
 
     sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
     calls: dict[str, Callable[[], Any]] = {n: functools.partial(step, s) for n, s in sides.items()}
+    patiently(lambda: Tuning().measure(calls["ours"]))
     for warm_up in (lambda: measure.passes(calls["ours"], 1), calls["eager"], calls["compile"]):
         patiently(warm_up)
         upstream.clear()  # It is as large as the output, and the other workers need the room.
@@ -94,7 +96,8 @@ def _network(name: str, layout: str) -> Callable[[], Row]:
     steps: dict[str, Callable[[], Any]] = {
         side: training_step(name, layout, wrap) for side, wrap in wraps.items()
     }
-    losses = {side: patiently(step) for side, step in steps.items()}
+    losses = {side: patiently(step) for side, step in steps.items() if side != "ours"}
+    patiently(lambda: Tuning().measure(lambda: losses.update(ours=steps["ours"]())))
 
     def run() -> Row:
         torch.testing.assert_close(losses["ours"], losses["eager"], rtol=2**-6, atol=0)

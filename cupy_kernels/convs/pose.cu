@@ -50,8 +50,7 @@ __global__ void __launch_bounds__(BLOCK) pose_weight_backward(Image<const T> pos
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       const Dim& d = pose.dim[axis];
-      const int along = split(rest, d.period) * d.stride + taps[axis] * d.dilation - d.padding;
-      at[axis] = along / d.repeat - (along % d.repeat < 0) + d.reach;
+      at[axis] = split(rest, d.period) * d.stride + taps[axis] * d.dilation - d.padding + d.reach;
       channel += split(at[axis], d.cell) * width;
       width *= d.cell;
     }

@@ -33,8 +33,8 @@ def fuse(
         module: any module; or a function or a bound method, for which a callable is returned.
         strict: raise `FusionError` if anything but a conv, a view or dropout stays in torch:
             here if that shows without inputs, else at the call.
-        tune: on a GPU and without gradients, measure the ways to pose each large conv, once for
-            each size class, and remember the fastest on disk.
+        tune: on a GPU, measure the ways to pose each large conv, once for each size class and for
+            at most 30 s in a call, and remember the fastest on disk.
         graphs: replay repeated calls as CUDA graphs, where that pays.
         methods: the module's methods to fuse.
         inplace: fuse them on `module` itself, and return it. Otherwise it is not changed.

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conv_support import assert_exact, in_float64, names, random_conv, spoil
-from fuse_support import channels_last, check_fused, net, randn, steps
+from fuse_support import PLACE, channels_last, check_fused, net, randn, steps
 from support import assert_compiles
 from torch import nn
 
@@ -50,6 +50,34 @@ def test_any_conv_in_any_pose_keeps_infinities_and_nans_in_place(
             found = models.fuse(layer.to(device))(x)
         assert ("merge_weight" if is_merged else "pose_weight") in names(launches)
         assert_exact(found, expected, f"{layer}, {variant}")
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_nearest_upsampling_folds_into_its_conv(device, planning_only, impose):
+    """Weights of both signs meet at one pixel, so its infinity must still give their NaN."""
+    rng, count = random.Random(0), 0
+    impose("upsampling")
+    while count < 12:
+        layer, x = random_conv(rng)
+        if layer.transposed or min(x.shape[2:]) == 1:
+            continue
+        layer.stride, count = (1,) * (x.ndim - 2), count + 1
+        factors = (*rng.choices([1, 2, 3], k=x.ndim - 3), rng.choice([2, 3, 4]))
+        upsample = nn.Upsample(scale_factor=factors, mode=rng.choice(["nearest", "nearest-exact"]))
+        module = nn.Sequential(*[nn.Hardtanh(-2, torch.inf)] * (count % 2), upsample, layer)
+        expected = in_float64(module)(spoil(rng, x).double())
+        x = x.to(device) if count % 3 else channels_last(x.to(device))
+        with torch.no_grad():
+            assert_exact(models.fuse(module.to(device))(x), expected, f"{module}, {x.shape}")
+            assert "with the upsampling" in steps(module, x)[1][0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale_factor": 2.1}, {"size": 6}, {"size": 8, "mode": "bilinear"}]
+)
+def test_other_resizes_do_not(options, planning_only, monkeypatch):
+    module = nn.Sequential(nn.Upsample(**options), nn.Conv2d(3, 4, 3)).to(PLACE)
+    assert Variant("upsampling") not in ways_of(module, randn(2, 3, 4, 4), monkeypatch)
 
 
 CONVS = {

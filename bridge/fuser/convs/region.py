@@ -11,6 +11,9 @@ from ..lower.layout import channels_last, same_layout
 from ..steps import Step, executor_of
 from .conv import Conv
 
+# For these, torch's float32 arithmetic finds each pixel's source exactly.
+_REPEATS = (2, 3, 4, 8)
+
 
 class ConvRegion(NamedTuple):
     """Steps that may be replaced by others, which read and write the same registers outside them.
@@ -78,6 +81,25 @@ def replaced(steps: Sequence[Step], region: ConvRegion, new: Sequence[Step]) -> 
     cut = min([*waiting, len(new) - 1]) if stays else len(new)
     others = {id(region.before): [], id(region.step): new[:cut], id(region.after): new[cut:]}
     return [each for step in steps for each in others.get(id(step), [step])]
+
+
+def upsampling_of(region: ConvRegion) -> tuple[Node, Shape] | None:
+    """What `before` enlarges by repeating pixels, and how often along each spatial dim.
+
+    None unless it ends in that, and a plain conv of stride 1 follows.
+    """
+    conv, geometry = region.conv, region.conv.geometry
+    if not region.before or geometry.transposed or geometry.groups > 1 or max(geometry.stride) > 1:
+        return None
+    node = chain_of(region.before).outputs[0].node
+    if node.op != "resample" or not node.resampling.kind.startswith("nearest"):
+        return None
+    for each in node.resampling.maps:
+        ratio = each.outputs / each.inputs
+        if each.dim < 2 or ratio not in _REPEATS or each.factor not in (None, ratio):
+            return None
+    source = node.args[0]
+    return source, tuple(n // m for n, m in zip(conv.shape[2:], source.shape[2:], strict=True))
 
 
 def chain_of(step: Step) -> Chain:

@@ -14,7 +14,15 @@ from .conv import Conv, EagerConv, MatmulConv
 from .epilogue import adds_only_its_bias, epilogue_of, weight_strides_of
 from .fused import FoldWeights, FusedConv
 from .posed import MergedConv, PosedConv
-from .region import ConvRegion, chain_of, is_channels_last, only_copies, substituted, with_chain
+from .region import (
+    ConvRegion,
+    chain_of,
+    is_channels_last,
+    only_copies,
+    substituted,
+    upsampling_of,
+    with_chain,
+)
 from .variants import EAGER, FEW_CHANNELS, FORMS, Variant, can_fuse, can_merge
 
 
@@ -32,6 +40,8 @@ def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> 
     if variant.merge > 1 and can_merge(conv.problem, variant.merge):
         function = MergedConv(conv, Merge(conv.problem, variant.merge))
         return with_function(region, function, in_words(conv, variant))
+    if variant.form == "upsampling" and (found := upsampling_of(region)):
+        return _upsampling(region, *found, registers)
     if pose := pose_of(conv, variant):
         return _posed(region, pose, registers)
     return region.steps
@@ -129,6 +139,26 @@ def _input_in(
     node = Node("input", (), conv.shape, dtype)
     copy = _copy(node, channels_last(conv.shape), node, wanted, x, next(registers))
     return [copy], copy.written[0]
+
+
+def _upsampling(
+    region: ConvRegion, source: Node, repeats: Shape, registers: Iterator[int]
+) -> list[Step]:
+    """The conv reads the pixels before they are repeated, and each phase has its own weight."""
+    conv, before, step = region.conv, region.before, region.step
+    dims = zip(conv.problem.dims, (1, 1, *repeats)[-3:], strict=True)
+    smaller = tuple(dim._replace(input=dim.input // n, repeat=n) for dim, n in dims)
+    pose = Pose(conv.problem._replace(dims=smaller), "pixels")
+    if not (before and pose.fits):
+        return region.steps
+    chain, dtype = chain_of(before), dtype_name(conv.dtype)
+    stored = Output(source, dtype, channels_last(source.shape))
+    before = with_chain(before, dataclasses.replace(chain, outputs=(stored,)))
+    is_ready = only_copies(before) and is_channels_last(source.shape, before.layouts[0])
+    if is_ready and source.dtype == dtype:
+        step, before = step._replace(reads=(*before.reads, step.reads[1])), None
+    step = _described(step, "with the upsampling before it, in channels_last")
+    return _posed(region._replace(before=before, step=step), pose, registers)
 
 
 def _posed(region: ConvRegion, pose: Pose, registers: Iterator[int]) -> list[Step]:

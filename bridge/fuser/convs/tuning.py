@@ -21,7 +21,7 @@ from .choices import FINISHES, Choice, LayoutTimes
 from .conditions import Conditions, is_capturing, now
 from .gradients import Passes
 from .region import ConvRegion, chain_of
-from .variants import AS_GIVEN, FOLDS, FORMS, Variant
+from .variants import FOLDS, FORMS, SIMPLE_FORMS, Variant
 
 # Below both of these, the host's time for a call would decide, and a pose only adds to that.
 LARGE_BYTES, LARGE_PRODUCTS = 2**26, 2**33
@@ -203,5 +203,7 @@ def _variant(config: Any) -> Variant | None:
     variant = usual._replace(**{name: config[name] for name in usual._fields if name in config})
     if list(map(type, variant)) != list(map(type, usual)):
         return None
-    is_known = variant.form in (*AS_GIVEN, *FORMS) and variant.fold in FOLDS and variant.merge > 0
+    is_known = (
+        variant.form in (*SIMPLE_FORMS, *FORMS) and variant.fold in FOLDS and variant.merge > 0
+    )
     return variant if is_known else None

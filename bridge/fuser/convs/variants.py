@@ -8,9 +8,9 @@ from cupy_kernels.convs.dims import Form
 from cupy_kernels.convs.pose import Merge, Pose, Problem
 
 from .epilogue import adds_only_its_bias, epilogue_of
-from .region import ConvRegion, reads_channels_last
+from .region import ConvRegion, reads_channels_last, upsampling_of
 
-AS_GIVEN = ("channels_last", "contiguous", "eager", "matmul")
+SIMPLE_FORMS = ("channels_last", "contiguous", "eager", "matmul", "upsampling")
 FORMS = (*get_args(Form), "blocks")
 FOLDS = (1, 2, 4, 8)
 
@@ -30,7 +30,7 @@ _NARROWEST_FUSED = 16
 
 
 class Variant(NamedTuple):
-    """A form of `AS_GIVEN`, or else the arguments of a `Pose`.
+    """A form of `SIMPLE_FORMS`, or else the arguments of a `Pose`.
 
     Attributes:
         merge: in channels_last, how many groups become one.
@@ -68,6 +68,7 @@ def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]
     others = [Variant("matmul")] * (matmul and conv.is_pointwise)
     others += [Variant(merge=count) for count in _merges(problem)]
     fused = [variant._replace(fused=True) for variant in (Variant(), *others)]
+    variants += [Variant("upsampling")] * (upsampling_of(region) is not None)
     variants += [variant for variant in fused if can_fuse(region, variant)]
     return (
         variants + others + (_poses(problem, len(conv.shape) == 5) if problem.groups == 1 else [])
