@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from conv_support import NON_FINITE, choose_by, in_float64, names
 from fuse_support import channels_last, check_fused, net, randn, steps
 from support import assert_compiles
@@ -17,7 +18,7 @@ from benchmarks.networks import resnet
 from bridge.fuser.convs.choices import Choice
 from bridge.fuser.convs.variants import promising_variants
 from cupy_kernels.convs.dims import Dim
-from cupy_kernels.convs.epilogue import Folding, FoldTable, mend_plan
+from cupy_kernels.convs.epilogue import Folding, mend_plan
 from cupy_kernels.convs.pose import Merge, Problem
 from cupy_kernels.runtime.device import EMULATED
 
@@ -159,10 +160,29 @@ def test_many_weights_and_mixed_dtypes(device):
     assert sum("fold_weights" in launch.name for launch in launches) == 2
 
 
+OPERANDS = {
+    "a vector with gaps": lambda m, x: (m.conv(x) * m.wide[::2]).relu(),
+    "taps out of order": lambda m, x: F.conv2d(x, m.conv.weight.mT, m.conv.bias).relu(),
+    "computed": lambda m, x: F.conv2d(x, m.last.permute(0, 3, 1, 2) * m.wide[:16, None]).relu(),
+    "bias computed later": lambda m, x: (m.conv(x) + m.wide.sum(1, True).cumsum(0)[:16]).relu(),
+}
+
+
+@pytest.mark.parametrize("name", OPERANDS)
+def test_weights_and_vectors_in_any_layout(name, device):
+    parts = {"conv": nn.Conv2d(3, 16, 3), "wide": (32, 1, 1), "last": (16, 3, 3, 3)}
+    module, x = (
+        net(OPERANDS[name], device, **parts),
+        channels_last(randn(2, 3, 4, 5, device=device)),
+    )
+    with torch.no_grad(), bridge.trace() as launches:
+        check_fused(module, x, strict=False)
+    assert "fold_weights" in names(launches)
+
+
 NO_EPILOGUE = {
     "statistics of the batch": lambda m, x: m.training_norm(m.conv(x)).relu(),
     "along the width": lambda m, x: (m.conv(x) + m.vector).relu(),
-    "a vector with gaps": lambda m, x: (m.conv(x) * m.wide[::2]).relu(),
     "added to itself": lambda m, x: ((y := m.conv(x)) + y).relu(),
     "output kept": lambda m, x: ((y := m.conv(x)).relu(), y),
     "broadcast residual": lambda m, x: (m.conv(x) + x[:, :1, 2:, 2:]).relu(),
@@ -171,7 +191,7 @@ NO_EPILOGUE = {
 
 @pytest.mark.parametrize("name", NO_EPILOGUE)
 def test_other_chains_stay_ours(name, device):
-    parts = {"vector": (16,), "wide": (32, 1, 1), "training_norm": nn.BatchNorm2d(16)}
+    parts = {"vector": (16,), "training_norm": nn.BatchNorm2d(16)}
     module = net(NO_EPILOGUE[name], device, conv=nn.Conv2d(3, 16, 3), **parts)
     x = channels_last(randn(2, 3, 18, 18, device=device))
     check_fused(module, x)
@@ -181,6 +201,5 @@ def test_other_chains_stay_ours(name, device):
 
 def test_the_kernels_compile():
     merge = Merge(Problem(1, 8, 8, (Dim(),) * 3, False, "bfloat16"), 1)
-    table = FoldTable([Folding(merge, 2, "float32", (8, 1, 0), (None,) * 5, 0.0)])
-    for plan in (table.plan, mend_plan(merge, "float32", True, EMULATED)):
-        assert_compiles(plan.kernel)
+    assert_compiles(Folding(merge, 2, "float32", (None,) * 5, 0.0).kernel)
+    assert_compiles(mend_plan(merge, "float32", True, EMULATED).kernel)

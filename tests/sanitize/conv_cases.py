@@ -85,10 +85,7 @@ def epilogue(shape, settings, groups, dtype, device):
     mean, variance = draw((2, len(weight)), device, dtype).detach().exp()
     vectors = (None, dtype_name(dtype), dtype_name(dtype), None, None)
     merge = Merge(conv.problem, groups)
-    foldings = [
-        Folding(merge, 2, "float32", (*each.stride()[:2], each.stride(3)), vectors, 1e-5)
-        for each in weights
-    ]
+    foldings = [Folding(merge, 2, "float32", vectors, 1e-5)] * 2
     x[-1, 0, -1, -1] = mean[1] = torch.nan
     folded = FoldWeights(conv, foldings)(weights[0], mean, variance, weights[1], mean, variance)
     run = FusedConv(conv, foldings[0], relu=True, as_matmul=False)

@@ -19,7 +19,7 @@ from .conditions import Conditions
 from .conv import Conv
 from .gradients import GRAD, RESULT, WEIGHT, Passes, X, gradients
 from .race import Race, is_out_of_memory
-from .region import ConvRegion, chain_of
+from .region import ConvRegion, chain_of, reads_channels_last
 from .slicing import exceeds_eager
 from .variants import EAGER, Variant, promising_variants
 
@@ -52,7 +52,7 @@ class ConvTuner:
         self._title = f"{region.step.label} of {conv.shape} with {conv.weight_shape}"
         used = [register for step in region.steps for register in (*step.reads, *step.written)]
         self._registers = itertools.count(min(*used, 0) - 1, -1)
-        self._races: list[Race] = []
+        self._is_complete = True
         if conditions.needs is None:
             self._entrants = {"": self._choices(map(Choice, promising_variants(region, matmul)))}
             return
@@ -72,23 +72,26 @@ class ConvTuner:
             if not is_out_of_memory(error):
                 raise
             return None
-        finally:
-            self._races = []
 
     def decide(self) -> Outcome | None:
         is_trained = self._conditions.needs is not None
         outcome = self._decide_passes() if is_trained else self._decide_region()
-        if outcome and not self.region.conv.eager_last:
+        if outcome and not self.region.conv.eager_last and (is_trained or not self._is_alone()):
             outcome = outcome._replace(choice=outcome.choice._replace(times=self._layouts(outcome)))
-        is_complete = all(race.is_complete for race in self._races)
-        return outcome and outcome._replace(is_complete=is_complete)
+        return outcome and outcome._replace(is_complete=self._is_complete)
+
+    def _is_alone(self) -> bool:
+        """Whether the region starts and ends in eager's layout, so that its race has it all."""
+        before, step, after, _ = self.region
+        is_first = before is not None and not reads_channels_last(before)
+        return is_first and min((after or step).written) >= 0
 
     def _decide_region(self) -> Outcome | None:
         """Times the variants, and then the finishes of the fastest."""
         region, inputs = self.region, _random(_region_forms(self.region), self.region.conv)
         results = (region.after or region.step).written
         race = self._race("", inputs, region.step.reads[1:], results)
-        race.enter(self._entrants[""])
+        self._enter(race, self._entrants[""])
         if Choice() not in race.times:
             return None
         # In a network, the peak of memory is seldom at one conv, and each finish takes compiling.
@@ -96,7 +99,7 @@ class ConvTuner:
             variant = _best(race.times).variant
             finishes = self._choices(Choice(variant, finish) for finish in FINISHES[1:])
             finish_all()
-            race.enter(finishes)
+            self._enter(race, finishes)
         best = _best(race.times)
         return Outcome(best, race.times[best], race.times[Choice()], True)
 
@@ -106,7 +109,7 @@ class ConvTuner:
         winners, best, usual = {}, 0.0, 0.0
         for name, entrants in self._entrants.items():
             race = self._race(name, inputs, (X, GRAD) if name == "weight" else (WEIGHT,), (RESULT,))
-            race.enter(entrants)
+            self._enter(race, entrants)
             if Variant() not in race.times:
                 return None
             winners[name] = _best({Choice(v): time for v, time in race.times.items()}).variant
@@ -137,13 +140,16 @@ class ConvTuner:
         if self._conditions.needs is None:
             del forms[GRAD]
         race = self._race("layout", _random(forms, self.region.conv), (), (RESULT,))
-        race.enter(entrants, checked=False)
+        self._enter(race, entrants, checked=False)
         return race.times
 
     def _race(self, name: str, inputs: Mapping[int, Tensor], operands: Any, results: Any) -> Race:
         title, dtype = f"{self._title} {name}".strip(), self.region.conv.dtype
-        self._races.append(Race(title, inputs, operands, results, dtype, self._conditions))
-        return self._races[-1]
+        return Race(title, inputs, operands, results, dtype, self._conditions)
+
+    def _enter(self, race: Race, entrants: Entrants, checked: bool = True) -> None:
+        race.enter(entrants, checked)
+        self._is_complete &= race.is_complete
 
     def _choices(self, choices: Iterable[Choice]) -> Entrants:
         """The steps of those that apply."""

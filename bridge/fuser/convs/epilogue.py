@@ -1,6 +1,5 @@
 """Finds the chains that torch can do inside a conv: bias, batch norm, a residual and ReLU."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -46,29 +45,18 @@ def epilogue_of(region: ConvRegion) -> Epilogue | None:
     if node is None or node.shape != shape or chain_of(after).outputs[0].dtype != dtype:
         return None
     is_large = max(math.prod(conv.shape), math.prod(shape)) >= _MOST_ELEMENTS
-    if is_large or shape[1] % pack or weight_strides_of(region) is None:
+    if is_large or shape[1] % pack:
         return None
     relu = node.applies("relu")
     node, output = node.args[0] if relu else node, chain_of(after).inputs[region.place]
-    if (affine := affine_of(after, node)).source is output:
+    if (affine := affine_of(node)).source is output:
         return Epilogue(affine, None, relu)
     for main, other in _terms(node) if relu else ():
         is_residual = other.op == "input" and (other.shape, other.dtype) == (shape, dtype)
-        is_added = (affine := affine_of(after, main)).source is output and other is not output
+        is_added = (affine := affine_of(main)).source is output and other is not output
         if is_residual and is_added and is_channels_last(shape, _layout(after, other)):
             return Epilogue(affine, other, relu)
     return None
-
-
-def weight_strides_of(region: ConvRegion) -> tuple[int, int, int] | None:
-    """The strides of the weight's outputs, inputs and taps, if one stride serves for all taps."""
-    shape, strides = region.conv.weight_shape, region.conv.weight_strides
-    taps = [(n, stride) for n, stride in zip(shape[2:], strides[2:], strict=True) if n > 1]
-    if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(taps)):
-        return None
-    if sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) >= _MOST_ELEMENTS:
-        return None
-    return strides[0], strides[1], taps[-1][1] if taps else 0
 
 
 def adds_only_its_bias(region: ConvRegion) -> bool:
@@ -77,45 +65,42 @@ def adds_only_its_bias(region: ConvRegion) -> bool:
     if not after:
         return True
     chain = chain_of(after)
-    if len(chain.outputs) > 1 or chain.outputs[0].dtype != dtype_name(region.conv.dtype):
+    if len(chain.outputs) != 1 or chain.outputs[0].dtype != dtype_name(region.conv.dtype):
         return False
     node = chain.outputs[0].node
     is_sum = node.applies("add") and node.args[0] is chain.inputs[region.place]
     is_bias = region.conv.has_bias and is_sum and len(chain.inputs) == 2
-    return only_copies(after) or (is_bias and _vector(after, node, node.args[1]) is not None)
+    return only_copies(after) or (is_bias and _vector(node, node.args[1]) is not None)
 
 
-def affine_of(step: Step, node: Node) -> Affine:
+def affine_of(node: Node) -> Affine:
     """As much of what leads to `node` as is affine in each channel. That may be nothing."""
-    node, beta = _peeled(step, node, "add")
-    node, gamma = _peeled(step, node, "mul")
+    node, beta = _peeled(node, "add")
+    node, gamma = _peeled(node, "mul")
     mean = variance = None
     eps = 0.0
     if node.applies("mul") and node.args[1].applies("rsqrt"):
-        (centred, centre), total = _peeled(step, node.args[0], "sub"), node.args[1].args[0]
+        (centred, centre), total = _peeled(node.args[0], "sub"), node.args[1].args[0]
         is_padded = total.applies("add") and total.args[1].op in ("constant", "scalar")
-        if centre and is_padded and (variance := _vector(step, node, total.args[0])):
+        if centre and is_padded and (variance := _vector(node, total.args[0])):
             node, mean, eps = centred, centre, total.args[1].number
-    node, bias = _peeled(step, node, "add")
+    node, bias = _peeled(node, "add")
     return Affine(node, (bias, mean, variance, gamma, beta), eps)
 
 
-def _peeled(step: Step, node: Node, function: str) -> tuple[Node, Node | None]:
+def _peeled(node: Node, function: str) -> tuple[Node, Node | None]:
     """The two operands, if `node` is this function of a tensor and a vector."""
-    vector = _vector(step, node, node.args[1]) if node.applies(function) else None
+    vector = _vector(node, node.args[1]) if node.applies(function) else None
     return (node.args[0], vector) if vector else (node, None)
 
 
-def _vector(step: Step, whole: Node, node: Node) -> Node | None:
-    """The input behind `node`, if that is one contiguous number for each channel of `whole`."""
+def _vector(whole: Node, node: Node) -> Node | None:
+    """The input behind `node`, if that is one number for each channel of `whole`."""
     along = (*whole.shape[1:2], *[1] * (len(whole.shape) - 2))
     source = node.args[0] if node.op == "reshape" else node
     if node.shape not in (along, (1, *along)) or source.op != "input":
         return None
-    if (strides := _layout(step, source)) is None or source.dtype not in VECTOR_DTYPES:
-        return None
-    steps = [stride for n, stride in zip(source.shape, strides, strict=True) if n > 1]
-    return source if steps in ([], [1]) else None
+    return source if source.dtype in VECTOR_DTYPES else None
 
 
 def _layout(step: Step, node: Node) -> tuple[int, ...] | None:
@@ -125,7 +110,7 @@ def _layout(step: Step, node: Node) -> tuple[int, ...] | None:
 def _only_result(step: Step) -> Node | None:
     """A chain's result, if it is in channels_last and the chain has no other effect."""
     chain = chain_of(step)
-    if len(chain.outputs) > 1 or chain.updates or chain.counters:
+    if len(chain.outputs) != 1 or chain.updates or chain.counters:
         return None
     node, _, strides = chain.outputs[0]
     return node if is_channels_last(node.shape, strides) else None
@@ -154,7 +139,7 @@ def splits_of(steps: Sequence[Step], registers: Iterator[int]) -> list[Split]:
             continue
         output = chain_of(region.after).inputs[region.place]
         for term, _ in _terms(node.args[0]):
-            if term is not output and affine_of(region.after, term).source is output:
+            if term is not output and affine_of(term).source is output:
                 parts = _cut(region.after, term, output.dtype, next(registers))
                 splits[id(region.after)] = Split(region.after, parts, (region.step, others[0].step))
     return list(splits.values())
@@ -172,11 +157,12 @@ def _cut(step: Step, node: Node, dtype: str, register: int) -> list[Step]:
     given = dict(zip(chain.inputs, zip(step.reads, step.layouts, strict=True), strict=True))
     given[stored] = register, strides
 
-    def step_of(outputs: tuple[Output, ...], writes: tuple[int, ...]) -> Step:
+    def step_of(outputs: tuple[Output, ...], writes: tuple[int, ...], label: str) -> Step:
         used = set(ancestors([outputs[0].node]))
         inputs = tuple(each for each in given if each in used)
         reads, layouts = zip(*map(given.__getitem__, inputs), strict=True)
-        return Step(executor_of(Chain(inputs, outputs)), reads, writes, step.label, layouts=layouts)
+        return Step(executor_of(Chain(inputs, outputs)), reads, writes, label, layouts=layouts)
 
     rest = substituted(chain, chain.inputs, {node: stored}).outputs
-    return [step_of((Output(node, dtype, strides),), (register,)), step_of(rest, step.written)]
+    first = step_of((Output(node, dtype, strides),), (register,), "its own bias and norm")
+    return [first, step_of(rest, step.written, step.label)]

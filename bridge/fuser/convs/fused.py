@@ -1,6 +1,7 @@
 """Runs a conv with its epilogue inside, on a weight that is folded anew in each call."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from bridge import internals, tensors
 from bridge.launch import launch, run
 from bridge.op.replay import Replays, Results
-from cupy_kernels.convs.epilogue import MOST_JOBS, Folding, FoldTable, mend_plan
+from cupy_kernels.convs.epilogue import MOST_JOBS, Folding, FoldTable, mend_plan, row_strides
 from cupy_kernels.runtime.arguments import Converted, bind
 from cupy_kernels.runtime.background import finish_compiling
 
@@ -24,35 +25,44 @@ class FoldWeights(Launching):
 
     def __init__(self, conv: Conv, foldings: Sequence[Folding]) -> None:
         super().__init__(conv)
-        self.foldings, self._table = foldings, FoldTable(foldings)
-        self.kernels = [self._table.plan.kernel]
+        self.foldings, self.kernels = foldings, [foldings[0].kernel]
         self._is_given = [(True, *(dtype is not None for dtype in f.vectors)) for f in foldings]
-        self._views: list[tuple[int, Any, Any, int]] = []
-        for folding, (weight_at, bias_at, notes_at) in zip(
-            foldings, self._table.places, strict=True
-        ):
-            shape = folding.shape
-            self._views += [
-                (0, shape, channels_last(shape), weight_at),
-                (0, shape[:1], (1,), bias_at),
-                (1, (folding.notes,), (1,), notes_at),
-            ]
+        self._weights = list(itertools.accumulate(map(sum, self._is_given[:-1]), initial=0))
+        self._tables: dict[Hashable, FoldTable | None] = {}
 
     def __call__(self, *given: Tensor) -> list[Tensor]:
         finish_compiling(self.kernels, self._card)
-        given = tuple([tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in given])
-        starts = iter([tensors.describe(tensor)[0] for tensor in given])
+        operands = [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in given]
+        if (table := self._table(operands)) is None:
+            return self(*[tensor.contiguous() for tensor in operands])
+        starts = iter([tensors.describe(tensor)[0] for tensor in operands])
         addresses = [[next(starts) if flag else 0 for flag in row] for row in self._is_given]
-        table, plan = self._table, self._table.plan
-        made = (
-            given[0].new_empty(table.size, dtype=self.conv.dtype),
-            given[0].new_empty(table.notes, dtype=torch.float32),
-        )
-        args = Converted([table.struct(addresses), len(addresses), *made])
+        folded = given[0].new_empty(table.size, dtype=self.conv.dtype)
+        notes = given[0].new_empty(table.notes, dtype=torch.float32)
+        plan, args = table.plan, Converted([table.struct(addresses), len(addresses), folded, notes])
         args.values, args.device, _ = bind(plan.kernel.signature, tuple(args), tensors)
-        args.reachable = given
+        args.reachable = operands
         launch(plan.kernel, plan.grid, plan.block, args)
-        return [made[home].as_strided(*view) for home, *view in self._views]
+        results = []
+        for folding, (weight_at, bias_at, notes_at) in zip(
+            self.foldings, table.places, strict=True
+        ):
+            shape = folding.shape
+            results.append(folded.as_strided(shape, channels_last(shape), weight_at))
+            results.append(folded.as_strided(shape[:1], (1,), bias_at))
+            results.append(notes.as_strided((folding.notes,), (1,), notes_at))
+        return results
+
+    def _table(self, operands: Sequence[Tensor]) -> FoldTable | None:
+        """None if the kernel cannot read them as they lie. A chain may have made some."""
+        key = tuple(map(Tensor.stride, operands))
+        if key not in self._tables:
+            rows = [row_strides(operands[place].shape, key[place]) for place in self._weights]
+            strides = list(filter(None, rows))
+            vectors = [each for place, each in enumerate(operands) if place not in self._weights]
+            fits = len(strides) == len(rows) and all(map(Tensor.is_contiguous, vectors))
+            self._tables[key] = FoldTable(self.foldings, strides) if fits else None
+        return self._tables[key]
 
 
 class FusedConv(Launching):

@@ -18,7 +18,7 @@ from ..lower.layout import channels_last
 from ..lower.lazy import dtype_name
 from ..steps import Step, compile_ahead, freeing, run_steps
 from .choices import Choice
-from .conditions import may_pose
+from .conditions import is_capturing, may_pose
 from .conv import Conv, Geometry, in_channels_last, rows_of
 from .posed import Cells, Launching, in_5d, merged
 from .region import ConvRegion, alone
@@ -184,6 +184,9 @@ class TrainedConv(Launching):
 
     def prepare(self) -> None:
         compile_ahead(self._steps, {X: torch.empty(0, device=self.conv.device)})
+        if self.conv.is_pointwise and self.conv.device.type == "cuda" and not is_capturing():
+            # A capture runs backward in this thread, where it could not make cuBLAS a handle.
+            torch.cuda.current_blas_handle()
 
     def run(self, name: str, registers: dict[int, Tensor]) -> Tensor:
         run_steps(self.passes[name], registers)

@@ -120,10 +120,9 @@ class Cells(Launching):
             self.kernels = [pose.input_plan(x_dtype, self._is_packed(x_strides, 0))[0].kernel]
 
     def __call__(self, x: Tensor) -> Tensor:
-        """If the pose does not copy it, x must be in channels_last."""
         pose = self._pose
         if not pose.copies:
-            return x.as_strided(*self._layout)
+            return in_channels_last(x).as_strided(*self._layout)
         cells = self._empty(pose.input_shape)
         is_packed = self._is_packed(x.stride(), x.data_ptr() // x.element_size())
         plan, blocks_per_plane = pose.input_plan(self._x_dtype, is_packed)

@@ -12,11 +12,12 @@ from bridge.autotune import LAUNCH_SECONDS, device_microseconds
 
 from ..steps import Step, freeing, run_steps
 from .conditions import Conditions, now
+from .fused import FusedConv
 
 # How torch says that cuDNN lacks the memory for a conv.
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED")
 # And that it, or cuBLAS, has no algorithm for it.
-_NO_ALGORITHM = ("unable to find an engine", "NOT_SUPPORTED", "BAD_PARAM", "No execution plans")
+_NO_ALGORITHM = ("unable to find an engine", "No execution plans", "CUDNN_STATUS", "CUBLAS_STATUS")
 # What the host takes for one step, at most.
 _STEP_SECONDS = 150e-6
 # Results are compared in a sample of about this many elements.
@@ -57,7 +58,7 @@ class Race:
         if dtype == torch.float32:
             self._error = _TF32_ERROR if conditions.precision == "tf32" else _FLOAT32_ERROR
         self._reference: list[tuple[Tensor, Tensor, float]] = []
-        self._poison = 0
+        self._result_bytes = 0
 
     def enter(self, entrants: Mapping[Hashable, Sequence[Step]], checked: bool = True) -> None:
         """Check and time each. If the reference cannot run, no other does."""
@@ -79,8 +80,14 @@ class Race:
         if not self._reference:
             self._reference = self._calibrated(steps)
             return True
-        # cuDNN's fused conv reads its empty output times zero. This is likely to be that memory.
-        next(iter(self._inputs.values())).new_full((self._poison,), 255, dtype=torch.uint8)
+        if any(isinstance(step.function, FusedConv) for step in steps):
+            # torch has cuDNN add zero times the empty output. That must not be read, so NaNs go
+            # into the blocks that the allocator hands out next.
+            like = self._inputs[self._operands[0]]
+            blocks = [
+                like.new_full((self._result_bytes,), 255, dtype=torch.uint8) for _ in range(2)
+            ]
+            del blocks
         found = self._sampled(steps, self._inputs)
         return all(
             _distance(ours, expected, is_finite) <= allowed
@@ -106,7 +113,7 @@ class Race:
     def _sampled(self, steps: Sequence[Step], inputs: Mapping[int, Tensor]) -> list[Tensor]:
         registers = dict(inputs)
         run_steps(steps, registers)
-        self._poison = max(registers[result].nbytes for result in self._results)
+        self._result_bytes = max(registers[result].nbytes for result in self._results)
         return [_sample(registers[result]) for result in self._results]
 
     def _time(self, steps: Sequence[Step]) -> float:

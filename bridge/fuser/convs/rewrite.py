@@ -11,7 +11,7 @@ from ..lower.layout import channels_last, same_layout
 from ..lower.lazy import dtype_name
 from ..steps import Step, executor_of
 from .conv import Conv, EagerConv, MatmulConv
-from .epilogue import adds_only_its_bias, epilogue_of, weight_strides_of
+from .epilogue import adds_only_its_bias, epilogue_of
 from .fused import FoldWeights, FusedConv
 from .posed import MergedConv, PosedConv
 from .region import (
@@ -63,16 +63,14 @@ def with_function(region: ConvRegion, function: object, how: str) -> list[Step]:
 
 
 def _fused(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> list[Step]:
-    conv, after = region.conv, region.after
-    epilogue, strides = epilogue_of(region), weight_strides_of(region)
-    assert after and epilogue and strides
+    conv, after, epilogue = region.conv, region.after, epilogue_of(region)
+    assert after and epilogue
     (_, vectors, eps), residual, relu = epilogue
     register_of = dict(zip(chain_of(after).inputs, after.reads, strict=True))
     folding = Folding(
         Merge(conv.problem, variant.merge),
         max(len(conv.shape) - 2, 2),
         dtype_name(conv.weight_dtype),
-        strides,
         tuple(vector.dtype if vector else None for vector in vectors),
         eps,
     )
