@@ -98,7 +98,6 @@ class Steps:
     def __init__(self, steps: Sequence[Step], guard: Guard, batch_axes: bool = True) -> None:
         self.steps, self.guard, self.batch_axes = list(steps), guard, batch_axes
         self.notes: dict[str, Any] = {}
-        self.last_kind: Kind | None = None
         self._directed = self.steps, [step.inverted() for step in reversed(steps)]
         self._stages: dict[Any, tuple[Stage | None, int]] = {}
 
@@ -120,6 +119,10 @@ class Steps:
         x, context = self._cast(x, context)
         stage, end = self._stage(place, inverse, self._kind(x, context))
         return None if stage is None else functools.partial(stage, x, context), end
+
+    def runs_any(self, kind: Kind) -> bool:
+        """Whether any step would not run as it is."""
+        return any(self._place(step, kind).layers for step in self.steps)
 
     def explain(self, kind: Kind, inverse: bool = False) -> list[str]:
         """A line for each step in the order in which they run, under a line for each stage."""
@@ -174,8 +177,6 @@ class Steps:
         """The stage that starts at this step, if one does; and the step that follows."""
         if kind is None:
             return None, place + 1
-        if not place:
-            self.last_kind = kind
         key = place, inverse, kind, state.emulating and (state.card or True)
         if key not in self._stages:
             layers: list[Layer | Networked] = []
@@ -204,7 +205,7 @@ class Steps:
                 assert not isinstance(whole, str)
                 layers.append(whole)
             elif isinstance(layer, Networked):
-                layers.append(layer)
+                layers.append(replace(layer, described=reason))  # A wide one's indices are large.
                 where = f"its conditioner runs in torch: {reason}"
             else:
                 return _Placed(None, reason)

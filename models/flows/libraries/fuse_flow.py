@@ -28,7 +28,7 @@ def fuse_flow(flow: Module) -> Module:
         raise TypeError(f"fuse_flow takes a torch.nn.Module, not a {type(flow).__name__}")
     found = list(_visit("", flow, set()))
     roots = [_reading(module, adapter) for _, module, adapter in found if adapter.is_root(module)]
-    if not any(_fuses(steps, kind) for steps, kind in roots):
+    if not any(steps.runs_any(kind) for steps, kind in roots):
         name, libraries = type(flow).__name__, "zuko, nflows, glasflow or normflows"
         if not roots:
             raise ValueError(f"{name} holds no flow of {libraries} with a layer that can be fused")
@@ -73,10 +73,6 @@ def report(title: str, steps: Steps, kind: Kind) -> list[str]:
     if sorted(forward) != sorted(inverse):
         lines += [f"{title}, inverse:", *[f"  {line}" for line in inverse]]
     return lines
-
-
-def _fuses(steps: Steps, kind: Kind) -> bool:
-    return any(line != "as they are" for line in steps.explain(kind) if not line.startswith(" "))
 
 
 def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:

@@ -211,12 +211,12 @@ def _nflows_mlp(reader: Reader, mlp: Any, x: Any) -> Any:
     return reader.chain(x, mlp._output_layer, *[mlp._activation] * bool(mlp._activate_output))
 
 
-def _glasflow_mlp(reader: Reader, mlp: Any, x: Any) -> Any:
+def _dropout_mlp(reader: Reader, mlp: Any, x: Any, activation: Any) -> Any:
     if reader.context:
         raise UnfitError("MLP takes no context")
-    x = reader.chain(x, mlp._input_layer, mlp._activation_fn)
+    x = reader.chain(x, mlp._input_layer, activation)
     for pair in zip(reader.each(mlp._hidden_layers), reader.each(mlp._dropout_layers), strict=True):
-        x = reader.chain(x, pair[0], mlp._activation_fn, pair[1])
+        x = reader.chain(x, pair[0], activation, pair[1])
     x = reader.call(mlp._output_layer, x)
     return reader.call(mlp._output_activation, x) if mlp._activate_output else x
 
@@ -243,7 +243,10 @@ _NETWORKS: dict[str, Callable[[Reader, Any, Any], Any]] = {
     "nflows.transforms.made.MaskedFeedforwardBlock": _feedforward_block,
     "nflows.transforms.made.MaskedLinear": _masked_linear,
     "nflows.transforms.made.MaskedResidualBlock": lambda *given: _residual_block(*given, False),
-    "glasflow.nets.mlp.MLP": _glasflow_mlp,
+    "glasflow.nets.mlp.MLP": lambda reader, mlp, x: _dropout_mlp(
+        reader, mlp, x, mlp._activation_fn
+    ),
+    "nessai.flows.nets.MLP": lambda reader, mlp, x: _dropout_mlp(reader, mlp, x, mlp._activation),
     "normflows.nets.made.MADE": _normflows_made,
     "normflows.nets.made.MaskedFeedforwardBlock": _feedforward_block,
     "normflows.nets.made.MaskedLinear": _masked_linear,
