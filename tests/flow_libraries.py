@@ -4,6 +4,7 @@ import copy
 
 import glasflow
 import normflows as nf
+import pytest
 import torch
 import torch.nn.functional as F
 import zuko
@@ -184,6 +185,12 @@ IN_PART = {
         glasflow.RealNVP, scale_activation=lambda x: x.exp().clamp(max=50), linear_transform="lu"
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def formula_on_the_cpu(monkeypatch):
+    """CPU tensors would run the library's code. The kernel's formula tests the descriptions."""
+    monkeypatch.setattr("models.flows.libraries.known.runs_kernels", lambda tensor: True)
 
 
 def pair(make, device="cpu", dtype=torch.float64):

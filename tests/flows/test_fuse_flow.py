@@ -3,7 +3,16 @@
 import pytest
 import torch
 import zuko
-from flow_libraries import DIM, IN_PART, WHOLE, assert_same, inputs_for, log_prob, pair
+from flow_libraries import (
+    DIM,
+    IN_PART,
+    WHOLE,
+    assert_same,
+    formula_on_the_cpu,  # noqa: F401
+    inputs_for,
+    log_prob,
+    pair,
+)
 
 import bridge
 import models

@@ -15,12 +15,14 @@ from flow_libraries import (
     WHOLE,
     assert_same,
     dingo_flow,
+    formula_on_the_cpu,  # noqa: F401
     inputs_for,
     log_prob,
     maf_layer,
     mlp,
     nflows_flow,
     normflows_flow,
+    outcome,
     pair,
     spline_layer,
 )
@@ -234,11 +236,37 @@ def test_zukos_objects_keep_their_ways():
             transform.log_abs_det_jacobian(y, transform(y)),
             flow(context[0]).log_prob(x[0, 0]),
             flow(context).expand((3, 2)).sample((2,)),
-            pickle.loads(pickle.dumps(flow(context))).log_prob(y),
             transform.transforms[0](y),
         ]
 
     torch.testing.assert_close(uses(fused), uses(original))
+    copied = pickle.loads(pickle.dumps(fused(context[0])))
+    torch.testing.assert_close(copied.log_prob(x), original(context[0]).log_prob(x))
+
+
+@each_library
+def test_cpu_tensors_run_the_librarys_code(name, monkeypatch):
+    monkeypatch.undo()
+    original, fused = pair(WHOLE[name])
+    inputs = inputs_for(original)
+    torch.testing.assert_close(outcome(fused, *inputs), outcome(original, *inputs), rtol=0, atol=0)
+
+
+def test_a_conditioner_of_ones_own_is_called_each_time():
+    class Counting(nn.Linear):
+        calls = ()
+
+        def forward(self, x, context):
+            self.calls += (len(x),)
+            return super().forward(x * context[:, :1])
+
+    original, fused = pair(lambda: nflows_flow(spline_layer(Counting), maf_layer()))
+    assert "not replayed" in models.explain(fused)
+    with pytest.warns(UserWarning, match="not scaled down"):
+        assert_same(fused, original)
+    assert [first(flow, lambda m: type(m) is Counting).calls for flow in (fused, original)] == [
+        (5, 10, 10)
+    ] * 2
 
 
 def test_every_method_of_normflows():

@@ -5,9 +5,10 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from bridge.ops.flow_steps import FlowRunner, Guard, UnfitError
+from bridge.modes import runs_kernels
+from bridge.ops.flow_steps import FlowRunner, Guard, UnfitError, must_run_as_is
 
 from ..spline_libraries import is_fused_spline
 
@@ -78,6 +79,11 @@ def has_method(module: nn.Module, name: str, paths: Container[str]) -> bool:
     owner, _, method = path_of(getattr(type(module), name, None)).rpartition(".")
     is_free = name not in vars(module) or is_patch(vars(module)[name])
     return is_free and method == name and owner in paths
+
+
+def is_for_kernels(tensor: Any) -> bool:
+    """If not, the library's own code runs. On a CPU it is faster than the kernel's formula."""
+    return not must_run_as_is() and isinstance(tensor, Tensor) and runs_kernels(tensor)
 
 
 def patch(function: Callable[..., Any], module: nn.Module, runner: FlowRunner, *rest: Any) -> Any:

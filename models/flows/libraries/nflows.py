@@ -17,13 +17,12 @@ from bridge.ops.flow_steps import (
     Layers,
     Step,
     UnfitError,
-    must_run_as_is,
     undone,
 )
 from bridge.ops.whole_flow_formula import transform_formula
 
 from . import layers
-from .known import class_among, has_method, patch, path_of, recognise
+from .known import class_among, has_method, is_for_kernels, patch, path_of, recognise
 
 _COMPOSITE = "nflows.transforms.base.CompositeTransform"
 _INVERSE = "nflows.transforms.base.InverseTransform"
@@ -79,7 +78,7 @@ def patches(module: nn.Module) -> dict[str, Any]:
 @outside_compiler
 def run(transform: Any, runner: FlowRunner, way: str, inputs: Any, context: Any = None) -> Any:
     """Stands in for a transform's ``forward`` and ``inverse``."""
-    if must_run_as_is() or not _is_matrix(inputs):
+    if not is_for_kernels(inputs) or inputs.dim() != 2:
         return getattr(type(transform), way)(transform, inputs, context)
     y, log_det = runner.current(transform, read).run(inputs, context, way == "inverse")
     if not isinstance(log_det, Tensor) or log_det.shape != inputs.shape[:1]:
@@ -105,7 +104,7 @@ def glasflow_log_prob(flow: Any, runner: FlowRunner, inputs: Any, conditional: A
 
 def _with_density(flow: Any, runner: FlowRunner, inputs: Any) -> Any:
     """The steps of ``flow``, if they may add its base's density themselves."""
-    if must_run_as_is() or not _is_matrix(inputs):
+    if not is_for_kernels(inputs) or inputs.dim() != 2:
         return None
     steps = runner.current(flow, _read_flow)
     key = inputs.shape[1], inputs.dtype
@@ -130,10 +129,6 @@ def _is_standard(guard: Guard, base: Any, features: int, dtype: torch.dtype) -> 
     if base._shape != (features,) or log_z.ndim or not dtype.is_floating_point:
         return False
     return math.isclose(log_z, features * math.log(2 * math.pi) / 2, rel_tol=torch.finfo(dtype).eps)
-
-
-def _is_matrix(inputs: Any) -> bool:
-    return isinstance(inputs, Tensor) and inputs.dim() == 2
 
 
 def _inverse_as_is(transform: Any, inputs: Any, context: Any) -> Any:

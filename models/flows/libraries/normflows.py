@@ -22,12 +22,11 @@ from bridge.ops.flow_steps import (
     Step,
     Steps,
     UnfitError,
-    must_run_as_is,
     undone,
 )
 
 from . import layers
-from .known import class_among, has_method, patch, recognise
+from .known import class_among, has_method, is_for_kernels, patch, recognise
 from .networks import Reader, Spread, is_pure, rows_of
 
 _CONDITIONAL = "normflows.core.ConditionalNormalizingFlow"
@@ -55,7 +54,7 @@ def read(flow: Any, guard: Guard) -> list[Step]:
 
 def is_root(module: nn.Module) -> bool:
     """Whether `read` takes it."""
-    return class_among(module, _FLOWS) is not None and isinstance(module.flows, nn.ModuleList)
+    return class_among(module, _FLOWS) is not None and type(module.flows) is nn.ModuleList
 
 
 def patches(module: nn.Module) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def method(
 ) -> Any:
     """Stands in for each method of a flow."""
     function = getattr(type(flow), name)
-    if must_run_as_is() or not isinstance(flow.flows, nn.ModuleList):
+    if not is_for_kernels(next(flow.parameters(), None)) or type(flow.flows) is not nn.ModuleList:
         return function(flow, *args, **kwargs)
     if name in _DENSITIES and args and isinstance(args[0], Tensor):
         steps = with_base.current(flow, _read_with_base)

@@ -319,7 +319,7 @@ def _lu_linear(guard: Guard, module: Any, features: int) -> Layers:
         Entries(both.source, both.size, index)
         for index in (
             *(np.where(on, both.index, ZERO) for on in (below, below.T)),
-            both.index.diagonal(),
+            both.index.diagonal().copy(),
         )
     )
     x = Input(every)

@@ -13,8 +13,8 @@ from zuko.distributions import NormalizingFlow
 from zuko.transforms import ComposedTransform
 
 from bridge.fuser.outside import outside_compiler
-from bridge.ops.flow_steps import must_run_as_is
 
+from .known import is_for_kernels
 from .zuko import Group
 
 __all__ = ["ComposedTransform", "FusedFlow", "FusedTransform"]
@@ -47,13 +47,13 @@ class FusedTransform(ComposedTransform):
 
     @outside_compiler
     def call_and_ladj(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if must_run_as_is():
+        if not is_for_kernels(x):
             return super().call_and_ladj(x)
         return self._group.steps().run(x, self._context, self._inverted)
 
     @outside_compiler
     def _call(self, x: Tensor) -> Tensor:
-        return super()._call(x) if must_run_as_is() else self.call_and_ladj(x)[0]
+        return self.call_and_ladj(x)[0] if is_for_kernels(x) else super()._call(x)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self.inv._call(y)
@@ -93,6 +93,6 @@ class FusedFlow(NormalizingFlow):
 
     def _is_untouched(self) -> bool:
         """Whether nobody can have changed the base, and the transform is still the group's."""
-        if must_run_as_is() or "base" in vars(self):
+        if not is_for_kernels(self._loc) or "base" in vars(self):
             return False
         return type(self.transform) is FusedTransform and self.transform._group is self._group
