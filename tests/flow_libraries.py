@@ -172,9 +172,7 @@ IN_PART = {
     "does not end in a linear layer": lambda: normflows_flow(
         nf.flows.MaskedAffineFlow(torch.tensor([1.0, 0, 0]), mlp(3, 3), mlp(3, 3, output_fn="tanh"))
     ),
-    "LeakyReLU is unknown": lambda: nflows_flow(
-        maf_layer(), transforms.LeakyReLU(0.5), maf_layer()
-    ),
+    "LogTanh is unknown": lambda: nflows_flow(maf_layer(), transforms.LogTanh(), maf_layer()),
     "Planar is unknown": lambda: normflows_flow(
         nf.flows.Planar(DIM, act="leaky_relu"), nf.flows.AffineCouplingBlock(mlp(2, 2))
     ),

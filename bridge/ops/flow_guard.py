@@ -47,6 +47,7 @@ class Guard:
         self._versions: list[int] = []
         self._empty: dict[int, Table] = {}
         self._hooked: dict[int, Table] = {}
+        self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._constants: list[Callable[[], Tensor]] = []
         self._values: dict[tuple[int, str], NDArray[Any]] = {}
         self._tensors: list[Tensor] = []
@@ -76,6 +77,12 @@ class Guard:
                 self._weight = functools.partial(slot[0].get, slot[1])
                 self._place = _place_of(self._weight())
 
+    def attribute(self, owner: Any, name: str) -> Any:
+        """One attribute, or None, of something whose others may change in every call."""
+        value = getattr(owner, name, None)
+        self._attributes.setdefault((id(owner), name), (owner, name, value))
+        return value
+
     def has_hooks(self, module: nn.Module) -> bool:
         """Whether a call of ``module`` runs hooks. The answer is watched."""
         tables = internals.hook_tables(module)
@@ -104,6 +111,9 @@ class Guard:
             return False
         if list(map(type, self._modules.values())) != self._classes:
             return False
+        for owner, name, value in self._attributes.values():
+            if getattr(owner, name, None) is not value:
+                return False
         versions = list(map(internals.dict_version, self._tables))
         if versions != self._versions:
             if not all(map(operator.call, self._contents)):

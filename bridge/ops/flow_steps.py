@@ -92,12 +92,11 @@ class Steps:
     Attributes:
         batch_axes: Whether the steps take any batch axes, and broadcast the context. If not, all
             but matrices with a row of context for each row are left to the steps as they are.
-        notes: Whatever else a caller has found out under this guard.
     """
 
     def __init__(self, steps: Sequence[Step], guard: Guard, batch_axes: bool = True) -> None:
         self.steps, self.guard, self.batch_axes = list(steps), guard, batch_axes
-        self.notes: dict[str, Any] = {}
+        self._notes: dict[Any, Any] = {}
         self._directed = self.steps, [step.inverted() for step in reversed(steps)]
         self._stages: dict[Any, tuple[Stage | None, int]] = {}
 
@@ -119,6 +118,12 @@ class Steps:
         x, context = self._cast(x, context)
         stage, end = self._stage(place, inverse, self._kind(x, context))
         return None if stage is None else functools.partial(stage, x, context), end
+
+    def noted(self, find: Callable[..., Any], *args: Any) -> Any:
+        """``find(guard, *args)``, which is remembered for as long as the guard holds."""
+        if (key := (find, *args)) not in self._notes:
+            self._notes[key] = find(self.guard, *args)
+        return self._notes[key]
 
     def runs_any(self, kind: Kind) -> bool:
         """Whether any step would not run as it is."""

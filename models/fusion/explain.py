@@ -12,7 +12,7 @@ from bridge.fuser.call import fused_call_of
 from bridge.fuser.explain import report
 
 from ..flows.explain import explain_own_flows
-from ..flows.libraries.fuse_flow import explain_flows
+from ..flows.libraries.fuse_flow import explain_flows, is_fused_flow
 from .fuse import check_fusable, fuse
 
 
@@ -30,8 +30,10 @@ def explain(module: Any, /, *inputs: Any, source: bool = False, **keywords: Any)
         source: also show the CUDA source of each generated kernel.
     """
     check_fusable("explain", module)
-    is_alone = isinstance(module, nn.Module) and not inputs and not keywords
-    if is_alone and (flows := f"{explain_flows(module)}\n{explain_own_flows(module)}".strip()):
+    may_be_flow = is_fused_flow(module) or (
+        isinstance(module, nn.Module) and not inputs and not keywords
+    )
+    if may_be_flow and (flows := f"{explain_flows(module)}\n{explain_own_flows(module)}".strip()):
         return flows
     call = fused_call_of(getattr(module, "forward", module))
     if call is None:

@@ -252,7 +252,7 @@ def test_cpu_tensors_run_the_librarys_code(name, monkeypatch):
     torch.testing.assert_close(outcome(fused, *inputs), outcome(original, *inputs), rtol=0, atol=0)
 
 
-def test_a_conditioner_of_ones_own_is_called_each_time():
+def test_a_conditioner_of_ones_own_is_called_each_time(built):
     class Counting(nn.Linear):
         calls = ()
 
@@ -264,9 +264,26 @@ def test_a_conditioner_of_ones_own_is_called_each_time():
     assert "not replayed" in models.explain(fused)
     with pytest.warns(UserWarning, match="not scaled down"):
         assert_same(fused, original)
+    assert len(built) == 2  # One for each direction, though the conditioner changes in each call.
     assert [first(flow, lambda m: type(m) is Counting).calls for flow in (fused, original)] == [
         (5, 10, 10)
     ] * 2
+
+
+@each_library
+def test_a_flows_own_attributes_may_change_but_its_base_is_followed(name, built):
+    original, fused = pair(WHOLE[name])
+    inputs = inputs_for(original)
+    for step in range(3):
+        fused.step = step
+        log_prob(fused, *inputs)
+    assert len(built) == 1
+    assert models.explain(fused, *inputs) == models.explain(fused)
+    for flow in (original, fused):
+        name = next(name for name in ("base", "_distribution", "q0") if hasattr(flow, name))
+        setattr(flow, name, copy.deepcopy(getattr(flow, name)))
+        next(getattr(flow, name).buffers()).add_(1)
+    assert_same(fused, original, inputs)
 
 
 def test_every_method_of_normflows():
@@ -375,7 +392,7 @@ def test_autocast(make, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("make", [dingo_flow, IN_PART["dropout is active"], IN_PART["cannot wrap"]])
+@pytest.mark.parametrize("make", [dingo_flow, IN_PART["dropout is active"]])
 def test_conditioners_in_torch_replay_and_never_wait(make):
     original, fused = pair(make, "cuda")
     for _ in range(5):

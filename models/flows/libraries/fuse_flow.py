@@ -40,6 +40,11 @@ def fuse_flow(flow: Module) -> Module:
     return flow
 
 
+def is_fused_flow(module: Any) -> bool:
+    """Whether `fuse_flow` has set methods on this one module."""
+    return isinstance(module, nn.Module) and any(map(is_patch, vars(module).values()))
+
+
 def unfuse_flow(module: nn.Module) -> None:
     """Undo what `fuse_flow` did to this one module, if anything."""
     for name, value in list(vars(module).items()):
@@ -103,4 +108,5 @@ def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, Kind]:
     first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
     guard = Guard()
     steps = Steps(adapter.read(module, guard), guard)
-    return steps, Kind(*adapter.sizes(module), first.dtype, first.device)
+    features, context = adapter.sizes(module)
+    return steps, Kind(features, context, first.dtype, first.device)

@@ -126,9 +126,7 @@ def spline_of(guard: Guard, layer: Any, bins: int, *sizes: str, network: Any = N
     check_bins(bins)
     if bins * max(layer.min_bin_width, layer.min_bin_height) > 1:
         raise UnfitError(f"the minimal bin size is too large for {bins} bins")
-    if isinstance(network, nn.Module):
-        guard.watch(network)
-    hidden = next((getattr(network, size) for size in sizes if hasattr(network, size)), 1)
+    hidden = next(filter(None, (guard.attribute(network, size) for size in sizes)), 1)
     least = layer.min_bin_width, layer.min_bin_height, layer.min_derivative
     return Spline(
         bins, Settings(float(layer.tail_bound), float(hidden) ** -0.5, *map(float, least))
@@ -201,7 +199,9 @@ def spline_autoregressive(
 
 def sizes_in(flow: nn.Module) -> tuple[int, int | None]:
     """The features and the context's width, as the layers of nflows or normflows give them away."""
-    features, context = [], []
+    features: list[Any] = []
+    context: list[Any] = []
+    module: Any
     for module in flow.modules():
         features += [getattr(module, name, None) for name in ("features", "num_channels")]
         if hasattr(getattr(module, "initial_layer", None), "mask"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -242,7 +243,7 @@ _NETWORKS: dict[str, Callable[[Reader, Any, Any], Any]] = {
     "nflows.transforms.made.MADE": _nflows_made,
     "nflows.transforms.made.MaskedFeedforwardBlock": _feedforward_block,
     "nflows.transforms.made.MaskedLinear": _masked_linear,
-    "nflows.transforms.made.MaskedResidualBlock": lambda *given: _residual_block(*given, False),
+    "nflows.transforms.made.MaskedResidualBlock": partial(_residual_block, gated=False),
     "glasflow.nets.mlp.MLP": lambda reader, mlp, x: _dropout_mlp(
         reader, mlp, x, mlp._activation_fn
     ),

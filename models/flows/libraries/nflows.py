@@ -28,6 +28,7 @@ _COMPOSITE = "nflows.transforms.base.CompositeTransform"
 _INVERSE = "nflows.transforms.base.InverseTransform"
 _NORMAL = "nflows.distributions.normal.StandardNormal"
 _FLOW, _GLASFLOW = "nflows.flows.base.Flow", "glasflow.flows.base.Flow"
+_WAYS = ("forward", "inverse")
 
 sizes = layers.sizes_in
 
@@ -35,18 +36,18 @@ sizes = layers.sizes_in
 def read(transform: Any, guard: Guard, name: str = "", is_called: bool = True) -> list[Step]:
     """The steps of a transform, with those of its composites in their place."""
     title = f"{name} {type(transform).__name__}".strip()
-    runs: Any = (transform, partial(_inverse_as_is, transform))
+    forward, inverse = transform, partial(_inverse_as_is, transform)
     if is_called:  # Its attributes of these names are what brought us here.
-        runs = [partial(getattr(type(transform), way), transform) for way in ("forward", "inverse")]
+        forward, inverse = (partial(getattr(type(transform), way), transform) for way in _WAYS)
     try:
         path = recognise(guard, transform, _KNOWN, hooks=not is_called)
     except UnfitError as error:
-        return [Step(title, transform, *runs, str(error))]
+        return [Step(title, transform, forward, inverse, str(error))]
     if path == _INVERSE:
         inner = read(transform._transform, guard, name, False)
         return [step.inverted() for step in reversed(inner)]
     if path != _COMPOSITE:
-        return [Step(title, transform, *runs, partial(_LAYERS[path], guard, transform))]
+        return [Step(title, transform, forward, inverse, partial(_LAYERS[path], guard, transform))]
     guard.watch(transform._transforms)
     steps = []
     for number, member in enumerate(transform._transforms):
@@ -58,8 +59,7 @@ def is_root(module: nn.Module) -> bool:
     """Whether `read` takes it."""
     known = class_among(module, _KNOWN)
     return known is not None and all(
-        has_method(module, way, {path_of(base) for base in known.__mro__})
-        for way in ("forward", "inverse")
+        has_method(module, way, {path_of(base) for base in known.__mro__}) for way in _WAYS
     )
 
 
@@ -67,7 +67,7 @@ def patches(module: nn.Module) -> dict[str, Any]:
     """The methods to set on ``module``."""
     runner = FlowRunner(batch_axes=False)
     if is_root(module):
-        return {way: patch(run, module, runner, way) for way in ("forward", "inverse")}
+        return {way: patch(run, module, runner, way) for way in _WAYS}
     if has_method(module, "_log_prob", [_FLOW]):
         return {"_log_prob": patch(log_prob, module, runner)}
     if has_method(module, "log_prob", [_GLASFLOW]):
@@ -107,20 +107,18 @@ def _with_density(flow: Any, runner: FlowRunner, inputs: Any) -> Any:
     if not is_for_kernels(inputs) or inputs.dim() != 2:
         return None
     steps = runner.current(flow, _read_flow)
-    key = inputs.shape[1], inputs.dtype
-    if key not in steps.notes:
-        steps.notes[key] = bool(steps.steps) and _is_standard(steps.guard, flow._distribution, *key)
-    return steps if steps.notes[key] else None
+    is_standard = steps.noted(_is_standard, flow, inputs.shape[1], inputs.dtype)
+    return steps if steps.steps and is_standard else None
 
 
 def _read_flow(flow: Any, guard: Guard) -> list[Step]:
     """No steps if one is unknown, since that may change the shape, which the base checks."""
-    guard.watch(flow)
-    steps = read(flow._transform, guard, "", False)
+    steps = read(guard.attribute(flow, "_transform"), guard, "", False)
     return [] if any(isinstance(step.describe, str) for step in steps) else steps
 
 
-def _is_standard(guard: Guard, base: Any, features: int, dtype: torch.dtype) -> bool:
+def _is_standard(guard: Guard, flow: Any, features: int, dtype: torch.dtype) -> bool:
+    base = guard.attribute(flow, "_distribution")
     try:
         recognise(guard, base, [_NORMAL])
         log_z = guard.constant(base, "_log_z")
@@ -158,18 +156,26 @@ def _scale_of(layer: Any, default: Affine) -> Affine:
     raise UnfitError("its scale_activation is unknown")
 
 
-def _affine_coupling(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+def _affine_coupling(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
     affine = _scale_of(layer, Affine("sigmoid", 2.0, 1e-3))
-    return layers.coupling(guard, layer, *sizes, affine, partial(layers.in_blocks, widths=(1, 1)))
+    return layers.coupling(
+        guard, layer, features, context, affine, partial(layers.in_blocks, widths=(1, 1))
+    )
 
 
-def _additive_coupling(guard: Guard, layer: Any, *sizes: Any) -> Layers:
-    return layers.coupling(guard, layer, *sizes, Affine(), partial(layers.in_blocks, widths=(1, 0)))
+def _additive_coupling(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
+    return layers.coupling(
+        guard, layer, features, context, Affine(), partial(layers.in_blocks, widths=(1, 0))
+    )
 
 
-def _affine_autoregressive(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+def _affine_autoregressive(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
     affine = _scale_of(layer, Affine("softplus", floor=float(layer._epsilon)))
-    return layers.autoregressive(guard, layer, *sizes, affine)
+    return layers.autoregressive(guard, layer, features, context, affine)
+
+
+def _spline_cdf(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
+    return [layers.spline_cdf(guard, layer, range(features))]
 
 
 def _act_norm(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
@@ -200,30 +206,22 @@ def sbi_standardizing(guard: Guard, layer: Any, features: int, context: int | No
     return undone([layers.pointwise(layer, Affine("raw"), "_mean", "_std", features)])
 
 
-_LAYERS: dict[str, Callable[..., Layers]] = {
-    "sbi.utils.sbiutils.StandardizingTransform": sbi_standardizing,
-    **{
-        f"nflows.transforms.{name}": describe
-        for name, describe in [
-            ("autoregressive.MaskedAffineAutoregressiveTransform", _affine_autoregressive),
-            (
-                "autoregressive.MaskedPiecewiseRationalQuadraticAutoregressiveTransform",
-                layers.spline_autoregressive,
-            ),
-            ("coupling.AdditiveCouplingTransform", _additive_coupling),
-            ("coupling.AffineCouplingTransform", _affine_coupling),
-            ("coupling.PiecewiseRationalQuadraticCouplingTransform", layers.spline_coupling),
-            ("lu.LULinear", layers.lu_linear),
-            (
-                "nonlinearities.PiecewiseRationalQuadraticCDF",
-                lambda guard, cdf, features, _: [layers.spline_cdf(guard, cdf, range(features))],
-            ),
-            ("normalization.ActNorm", _act_norm),
-            ("normalization.BatchNorm", _batch_norm),
-            ("permutations.Permutation", layers.permutation),
-            ("standard.IdentityTransform", lambda *_: []),
-            ("standard.PointwiseAffineTransform", _pointwise),
-        ]
-    },
+_OWN: dict[str, Callable[..., Layers]] = {
+    "autoregressive.MaskedAffineAutoregressiveTransform": _affine_autoregressive,
+    "autoregressive.MaskedPiecewiseRationalQuadraticAutoregressiveTransform": (
+        layers.spline_autoregressive
+    ),
+    "coupling.AdditiveCouplingTransform": _additive_coupling,
+    "coupling.AffineCouplingTransform": _affine_coupling,
+    "coupling.PiecewiseRationalQuadraticCouplingTransform": layers.spline_coupling,
+    "lu.LULinear": layers.lu_linear,
+    "nonlinearities.PiecewiseRationalQuadraticCDF": _spline_cdf,
+    "normalization.ActNorm": _act_norm,
+    "normalization.BatchNorm": _batch_norm,
+    "permutations.Permutation": layers.permutation,
+    "standard.IdentityTransform": lambda *_: [],
+    "standard.PointwiseAffineTransform": _pointwise,
 }
+_LAYERS = {f"nflows.transforms.{name}": describe for name, describe in _OWN.items()}
+_LAYERS["sbi.utils.sbiutils.StandardizingTransform"] = sbi_standardizing
 _KNOWN = {*_LAYERS, _COMPOSITE, _INVERSE}

@@ -48,8 +48,8 @@ sizes = layers.sizes_in
 
 def read(flow: Any, guard: Guard) -> list[Step]:
     """The steps of a flow."""
-    guard.watch(flow)
-    return _read_all(flow.flows, guard, "", is_conditional=bool(class_among(flow, [_CONDITIONAL])))
+    is_conditional = class_among(flow, [_CONDITIONAL]) is not None
+    return _read_all(guard.attribute(flow, "flows"), guard, "", is_conditional)
 
 
 def is_root(module: nn.Module) -> bool:
@@ -118,7 +118,7 @@ class _Density(_Joined):
 
 def _read_with_base(flow: Any, guard: Guard) -> list[Step]:
     """A diagonal normal is one more affine layer on the standard one. No steps for another base."""
-    steps, base = read(flow, guard), flow.q0
+    steps, base = read(flow, guard), guard.attribute(flow, "q0")
     try:
         recognise(guard, base, ["normflows.distributions.base.DiagGaussian"])
     except UnfitError:
@@ -131,8 +131,8 @@ def _read_with_base(flow: Any, guard: Guard) -> list[Step]:
     def describe(features: int, context: int | None) -> Layers:
         return [layers.pointwise(base, Affine(), "loc", "log_scale", features)]
 
-    runs = [partial(_base_as_is, base, inverse) for inverse in (False, True)]
-    return [Step("q0", base, *runs, describe), *steps]
+    forward, inverse = (partial(_base_as_is, base, flag) for flag in (False, True))
+    return [Step("q0", base, forward, inverse, describe), *steps]
 
 
 def _base_as_is(base: Any, inverse: bool, x: Tensor, context: Any) -> tuple[Tensor, Tensor]:
@@ -150,12 +150,12 @@ def _read_all(members: nn.ModuleList, guard: Guard, name: str, is_conditional: b
 
 
 def _read_one(layer: Any, guard: Guard, name: str, is_conditional: bool) -> list[Step]:
-    runs = [partial(_as_is, layer, inverse, is_conditional) for inverse in (False, True)]
+    forward, inverse = (partial(_as_is, layer, flag, is_conditional) for flag in (False, True))
     title = f"{name} {type(layer).__name__}"
     try:
         path = recognise(guard, layer, _KNOWN)
     except UnfitError as error:
-        return [Step(title, layer, *runs, str(error))]
+        return [Step(title, layer, forward, inverse, str(error))]
     if path == _COMPOSITE:
         return _read_all(layer._flows, guard, name, False)
     if path == _REVERSE:
@@ -166,7 +166,7 @@ def _read_one(layer: Any, guard: Guard, name: str, is_conditional: bool) -> list
             raise UnfitError("it is given no context")
         return _LAYERS[path](guard, layer, features, context)
 
-    return [Step(title, layer, *runs, describe)]
+    return [Step(title, layer, forward, inverse, describe)]
 
 
 def _as_is(layer: Any, inverse: bool, is_conditional: bool, z: Any, context: Any) -> Any:
@@ -185,10 +185,10 @@ def _affine_constant(guard: Guard, layer: Any, features: int, context: int | Non
     return [layers.pointwise(layer, Affine(), "t", "s", features)]
 
 
-def _act_norm(guard: Guard, layer: Any, *sizes: Any) -> list[Layer]:
+def _act_norm(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
     if not guard.constant(layer, "data_dep_init_done") > 0:
         raise UnfitError("it has yet to see its first batch")
-    return _affine_constant(guard, layer, *sizes)
+    return _affine_constant(guard, layer, features, context)
 
 
 def _masked_affine(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
@@ -243,18 +243,20 @@ def _coupling_block(guard: Guard, block: Any, features: int, context: int | None
     ]
 
 
-def _affine_autoregressive(guard: Guard, layer: Any, *sizes: Any) -> Layers:
-    return layers.autoregressive(guard, layer, *sizes, Affine("sigmoid", 2.0, 1e-3))
+def _affine_autoregressive(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
+    return layers.autoregressive(guard, layer, features, context, Affine("sigmoid", 2.0, 1e-3))
 
 
-def _coupled_spline(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+def _coupled_spline(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
     inner = _part(guard, layer.prqct, "neural_spline.coupling.PiecewiseRationalQuadraticCoupling")
-    return undone(layers.spline_coupling(guard, inner, *sizes))
+    return undone(layers.spline_coupling(guard, inner, features, context))
 
 
-def _autoregressive_spline(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+def _autoregressive_spline(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
     path = "neural_spline.autoregressive.MaskedPiecewiseRationalQuadraticAutoregressive"
-    return undone(layers.spline_autoregressive(guard, _part(guard, layer.mprqat, path), *sizes))
+    return undone(
+        layers.spline_autoregressive(guard, _part(guard, layer.mprqat, path), features, context)
+    )
 
 
 def _permute(guard: Guard, layer: Any, features: int, context: int | None) -> list[Layer]:
@@ -266,26 +268,26 @@ def _permute(guard: Guard, layer: Any, features: int, context: int | None) -> li
     return [Permutation(order)]
 
 
-def _lu_permute(guard: Guard, layer: Any, *sizes: Any) -> Layers:
+def _lu_permute(guard: Guard, layer: Any, features: int, context: int | None) -> Layers:
     order = layers.permutation(
-        guard, _part(guard, layer.permutation, "mixing._Permutation"), *sizes
+        guard, _part(guard, layer.permutation, "mixing._Permutation"), features, context
     )
-    linear = layers.lu_linear(guard, _part(guard, layer.linear, "mixing._LULinear"), *sizes)
+    linear = layers.lu_linear(
+        guard, _part(guard, layer.linear, "mixing._LULinear"), features, context
+    )
     return undone([*order, *linear])
 
 
-_LAYERS: dict[str, Callable[..., Layers]] = {
-    f"normflows.flows.{name}": describe
-    for name, describe in [
-        ("affine.autoregressive.MaskedAffineAutoregressive", _affine_autoregressive),
-        ("affine.coupling.AffineConstFlow", _affine_constant),
-        ("affine.coupling.AffineCouplingBlock", _coupling_block),
-        ("affine.coupling.MaskedAffineFlow", _masked_affine),
-        ("mixing.LULinearPermute", _lu_permute),
-        ("mixing.Permute", _permute),
-        ("neural_spline.wrapper.AutoregressiveRationalQuadraticSpline", _autoregressive_spline),
-        ("neural_spline.wrapper.CoupledRationalQuadraticSpline", _coupled_spline),
-        ("normalization.ActNorm", _act_norm),
-    ]
+_OWN: dict[str, Callable[..., Layers]] = {
+    "affine.autoregressive.MaskedAffineAutoregressive": _affine_autoregressive,
+    "affine.coupling.AffineConstFlow": _affine_constant,
+    "affine.coupling.AffineCouplingBlock": _coupling_block,
+    "affine.coupling.MaskedAffineFlow": _masked_affine,
+    "mixing.LULinearPermute": _lu_permute,
+    "mixing.Permute": _permute,
+    "neural_spline.wrapper.AutoregressiveRationalQuadraticSpline": _autoregressive_spline,
+    "neural_spline.wrapper.CoupledRationalQuadraticSpline": _coupled_spline,
+    "normalization.ActNorm": _act_norm,
 }
+_LAYERS = {f"normflows.flows.{name}": describe for name, describe in _OWN.items()}
 _KNOWN = {*_LAYERS, _COMPOSITE, _REVERSE}

@@ -82,7 +82,7 @@ def _read_group(group: Group, guard: Guard) -> list[Step]:
 def read(transform: Any, guard: Guard) -> list[Step]:
     """The steps of a lazy transform."""
     steps = []
-    for part in _grouped(transform, guard, True):
+    for part in _grouped(guard, transform, True):
         if isinstance(part, Group):
             steps += _read_group(part, guard)
         elif callable((step := _step(part, guard)).describe):
@@ -125,7 +125,7 @@ def sizes(transform: nn.Module) -> tuple[int, int | None]:
 @outside_compiler
 def transform_of(lazy: Any, runner: FlowRunner, c: Any = None) -> Any:
     """Stands in for a lazy transform's ``forward``."""
-    parts = [] if must_run_as_is() else _parts(runner, lazy, lazy, True)
+    parts = [] if must_run_as_is() else runner.current(lazy, _no_steps).noted(_grouped, lazy, True)
     if not any(isinstance(part, Group) for part in parts):
         return type(lazy).forward(lazy, c)
     from .zuko_objects import ComposedTransform, FusedTransform
@@ -139,32 +139,30 @@ def distribution_of(flow: Any, runner: FlowRunner, c: Any = None) -> Any:
     """Stands in for ``Flow.forward``."""
     if must_run_as_is() or not (c is None or isinstance(c, Tensor)):
         return type(flow).forward(flow, c)
-    watched = runner.current(flow, _watch)
-    if not watched.notes:
-        parts = _grouped(flow.transform, watched.guard, False)
-        is_whole = len(parts) == 1 and isinstance(parts[0], Group)
-        loc = _standard_normal(watched.guard, flow.base) if is_whole else None
-        watched.notes.update(parts=parts, loc=loc)
-    if watched.notes["loc"] is None:
+    whole = runner.current(flow, _no_steps).noted(_read_flow, flow)
+    if whole is None:
         return type(flow).forward(flow, c)
     from .zuko_objects import FusedFlow
 
-    return FusedFlow(watched.notes["parts"][0], flow.base, watched.notes["loc"](), c)
+    group, loc = whole
+    return FusedFlow(group, flow.base, loc(), c)
 
 
-def _watch(module: nn.Module, guard: Guard) -> list[Step]:
-    guard.watch(module)
+def _no_steps(module: nn.Module, guard: Guard) -> list[Step]:
+    """The groups have the steps. This reading only notes which groups there are."""
     return []
 
 
-def _parts(runner: FlowRunner, owner: Any, lazy: Any, is_called: bool) -> list[Group | Leaf]:
-    watched = runner.current(owner, _watch)
-    if not watched.notes:
-        watched.notes["parts"] = _grouped(lazy, watched.guard, is_called)
-    return watched.notes["parts"]
+def _read_flow(guard: Guard, flow: Any) -> tuple[Group, Callable[[], Tensor]] | None:
+    """The one group and the base's mean, if that is all there is to ``flow``."""
+    parts = _grouped(guard, guard.attribute(flow, "transform"), False)
+    if len(parts) != 1 or not isinstance(parts[0], Group):
+        return None
+    loc = _standard_normal(guard, guard.attribute(flow, "base"))
+    return None if loc is None else (parts[0], loc)
 
 
-def _grouped(lazy: Any, guard: Guard, is_called: bool) -> list[Group | Leaf]:
+def _grouped(guard: Guard, lazy: Any, is_called: bool) -> list[Group | Leaf]:
     """Without a conditioner, leaves stay apart: they may work on more than vectors."""
     parts: list[Group | Leaf] = []
     leaves = _leaves(Leaf("", lazy, is_called=is_called), guard)
@@ -202,8 +200,10 @@ def _step(leaf: Leaf, guard: Guard) -> Step:
         describe = partial(_LAYERS[path], guard, module)
     except ValueError as error:
         reason = str(error)
-    runs = [partial(_as_is, leaf._replace(inverted=inverted)) for inverted in (False, True)]
-    step = Step(f"{leaf.name} {type(module).__name__}".strip(), module, *runs, describe or reason)
+    forward, inverse = (partial(_as_is, leaf._replace(inverted=flag)) for flag in (False, True))
+    step = Step(
+        f"{leaf.name} {type(module).__name__}".strip(), module, forward, inverse, describe or reason
+    )
     return step.inverted() if leaf.inverted else step
 
 
@@ -238,7 +238,7 @@ def _univariate(layer: Any) -> tuple[Affine | Spline, int, bool]:
     """The transform of a layer, how many parameters are given, and whether it is circular."""
     function, options = layer.univariate, {}
     if isinstance(function, partial) and not function.args:
-        function, options = function.func, dict(function.keywords)
+        options, function = dict(function.keywords), function.func
     path, shapes = path_of(function), [tuple(shape) for shape in layer.shapes]
     slope = options.pop("slope", 1e-3)
     circular = path in ("zuko.flows.spline.CircularRQSTransform", path_of(zuko_circular_spline))
