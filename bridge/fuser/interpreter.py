@@ -19,6 +19,7 @@ from .dynamo import without_dispatch_modes
 from .errors import refuse
 from .explain import report
 from .lower.table import Kind, lowering_of
+from .place.echoes import with_echoes
 from .planner import Numbers, Planner, Segment
 from .signature import signature
 from .steps import Step, compile_ahead, freeing, run_steps, trained_registers
@@ -84,7 +85,9 @@ class Interpreter:
                 segment = segment._replace(
                     steps=arrange_convs(segment.steps, trained, tuned, budget)
                 )
-            segment = self._complete(segment._replace(steps=gather_casts(segment.steps, given)))
+            steps = gather_casts(segment.steps, given)
+            steps = with_echoes(steps) if is_trained else steps
+            segment = self._complete(segment._replace(steps=steps))
             compile_ahead(segment.steps, given)
             if tuned and is_capturing():
                 return segment  # A later call can measure.

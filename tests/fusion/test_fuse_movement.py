@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_support import PLACE, channels_last, check_fused, net, randn, steps
+from fuse_support import PLACE, assert_same, channels_last, check_fused, net, randn, steps
 from torch import nn
 
 import bridge
@@ -149,11 +149,41 @@ def test_a_run_of_cats_shares_one_tensor(spelling):
     check_fused(module, x, grad=True)
 
 
+def torch_ops(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return {event.name for event in profile.events()}
+
+
 def test_a_dense_block_leaves_torch_no_copy_and_no_sum(device):
     module, x = Dense("list").to(device), channels_last(randn(2, 3, 4, 4, device=device))
     check_fused(module, x, grad=True)
     fused = models.fuse(module, graphs=False)
     fused(x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        torch.autograd.grad(fused(x).sum(), list(module.parameters()))
-    assert not {"aten::cat"} & {e.name for e in profile.events()}
+    called = torch_ops(lambda: torch.autograd.grad(fused(x).sum(), list(module.parameters())))
+    assert not {"aten::cat", "aten::add", "aten::add_"} & called
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_chain_adds_the_gradients_of_a_value_with_several_readers(order, device):
+    def forward(m, x):
+        skip = m.stem(x).tanh()
+        return (m.left(skip) * m.right(skip) + skip).tanh()
+
+    parts = {name: nn.Conv2d(4, 4, 1, bias=False) for name in ("stem", "left", "right")}
+    module, x = net(forward, device, **parts), channels_last(randn(2, 4, 3, 3, device=device))
+    fused, weights = models.fuse(module, graphs=False), list(module.parameters())
+
+    def gradients(side, x):
+        found = torch.autograd.grad(side(x).sum(), weights, create_graph=order == 2)
+        return (
+            torch.autograd.grad(sum(g.square().sum() for g in found), weights)
+            if order == 2
+            else found
+        )
+
+    for _ in range(3):  # The last is replayed.
+        eager = gradients(module, x)
+        assert_same(gradients(fused, x), eager)
+    if order == 1:
+        assert not {"aten::add", "aten::add_"} & torch_ops(lambda: gradients(fused, x))
