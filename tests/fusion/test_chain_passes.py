@@ -86,3 +86,18 @@ def test_only_large_overlapping_windows_are_split(kernel, stride, passes):
 def test_large_windows_with_ties(pool, device):
     x = torch.randint(8, (2, 3, 13, 24), device=device).float()
     bridge.check(models.fuse(pool, strict=True), pool, x, grad=True)
+
+
+@pytest.mark.parametrize(
+    ("move", "layout"),
+    [
+        (lambda x: F.pixel_shuffle(x, 2), channels_last),
+        pytest.param(lambda x: F.pixel_shuffle(x, 2), torch.clone, marks=pytest.mark.gpu),
+        pytest.param(lambda x: F.pixel_unshuffle(x, 2), channels_last, marks=pytest.mark.gpu),
+        pytest.param(lambda x: F.channel_shuffle(x, 2), channels_last, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_shuffle_turns_a_short_axis(move, layout, device):
+    module = net(lambda m, x: move(x + m.bias), device, bias=(72, 1, 1))
+    x = layout(randn(2, 72, 6, 10, device=device))
+    bridge.check(models.fuse(module, strict=True), module, x, grad=True)

@@ -28,6 +28,8 @@ RESIDENT_ALONG, RESIDENT_ACROSS = 32768, 1024
 # Up to these, a reduction whose result is not used again needs no loop; and up to these, one block.
 LOOPLESS_ALONG, LOOPLESS_ACROSS = 2048, 64
 SWEPT_ALONG, SWEPT_ACROSS = 32768, 512
+# A turn of at most this many elements is too short to fill one side of a tile.
+_FEW = 16
 
 
 class Policy(NamedTuple):
@@ -214,9 +216,20 @@ class Grouping:
         self.inner = self._take_inner(self.order)
         rest = [axis for axis in self.order if axis not in self.inner]
         if not self.partials:
-            self.outer = self._take_outer(rest)
+            if _are_few(self.turn_order) and not self._has_windows():
+                # As in a shuffle: the tile is only a few rows high, so it has to be long.
+                others = [axis for axis in rest if axis not in self.turn_order]
+                self.inner = self._extend(self.inner, others, _is_short)
+                self.outer = self.turn_order
+            else:
+                self.outer = self._take_outer(rest)
             return
         common = self._common_axes()
+        short, long = sorted((self.inner, self.turn_order), key=typical_volume)
+        if _are_few(short) and common.isdisjoint([*short, *long]):
+            # The sweep takes y, so nothing can turn. A warp spans both layouts' fastest axes.
+            self.inner = list(dict.fromkeys([*short, *long[:1]]))
+            rest = [axis for axis in self.order if axis not in self.inner]
         others = [axis for axis in rest if axis in common]
         turns_along_others = bool(self.turn_order) and self.turn_order[0] in others
         long_enough = typical_volume(self.inner) >= 128 and not turns_along_others
@@ -247,6 +260,9 @@ class Grouping:
             and not self.reductions[0].reduced & operand.strides.keys()
             for target, operand in self.writes.items()
         )
+
+    def _has_windows(self) -> bool:
+        return any(axis.pinned for axis in self.order)
 
     def _common_axes(self) -> frozenset[Axis]:
         return frozenset.intersection(*(partial.reduced for partial in self.partials))
@@ -326,6 +342,14 @@ def layout_following(order: Sequence[Axis], placement: Placement, shape: Shape) 
         return min(map(order.index, flattened(placement[dim : dim + 1])), default=len(order))
 
     return dense_strides(shape, sorted(range(len(shape)), key=speed, reverse=True))
+
+
+def _are_few(axes: Sequence[Axis]) -> bool:
+    return bool(axes) and typical_volume(axes) <= _FEW
+
+
+def _is_short(taken: list[Axis], _: Axis) -> bool:
+    return volume(taken) < 1024
 
 
 def _is_batched(axes: Iterable[Axis]) -> bool:
