@@ -93,6 +93,8 @@ def is_static(node: fx.Node) -> bool:
     name = name_of(node)
     if name in QUERIES:
         return True
+    if getattr(node.target, "__name__", "") == "_log_api_usage_once":
+        return True  # torchvision's ops call it, and the trace has done so.
     if name == "type":
         return len(node.args) == 1 and not node.kwargs
     is_python = getattr(node.target, "__module__", "") == "_operator"

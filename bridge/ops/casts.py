@@ -72,7 +72,9 @@ class Casts(Op):
         return [t.new_empty_strided(t.shape, strides, dtype=self._dtype) for t, strides in pairs]
 
     def _formula(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor.copy_, self._allocate(tensors), tensors))
+        # Backward through these views makes a contiguous weight's gradient contiguous.
+        viewed = [t.reshape(-1).view(t.shape) if t.is_contiguous() else t for t in tensors]
+        return tuple(map(Tensor.copy_, self._allocate(tensors), viewed))
 
     def _backward(
         self, tensors: Any, options: Any, kept: Any, grads: Sequence[Tensor], needs: Needs

@@ -16,9 +16,9 @@ def generator_state():
     return torch.cuda.get_rng_state() if PLACE == "cuda" else torch.get_rng_state()
 
 
-def assert_drops_alike(function, x):
+def assert_drops_alike(function, x, strict=True):
     found = []
-    for side in (models.fuse(function, strict=True), function):
+    for side in (models.fuse(function, strict=strict), function):
         torch.manual_seed(1)
         y = side(x)
         state = generator_state()
@@ -54,6 +54,24 @@ DROPOUTS = {
 @pytest.mark.parametrize("name", DROPOUTS)
 def test_dropout_draws_as_eager_does(name):
     assert_drops_alike(DROPOUTS[name], randn(4, 5, 7, requires_grad=True))
+
+
+def stochastic_depth(x):
+    y = x.tanh()
+    return x + y * y.new_empty((len(y), 1, 1)).bernoulli_(0.7).div_(0.7)
+
+
+def noisy(x):
+    y = x.mT.tanh()
+    torch.rand(3, device=x.device)
+    return y + torch.randn_like(y) * (0.5 + torch.rand(y.shape[1:], device=x.device)).floor()
+
+
+@pytest.mark.parametrize("function", [stochastic_depth, noisy])
+def test_random_operands_do_not_split_a_chain(function):
+    x = randn(6, 5, 7, requires_grad=True)
+    assert_drops_alike(function, x, strict=False)
+    assert len(steps(function, x)[0]) == 1
 
 
 def test_the_input_of_a_dropout_may_change_before_backward(device):

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from fuse_support import assert_alike
+import torch.nn.functional as F
+from fuse_support import assert_alike, net
 from support import assert_compiles
+from torch import nn
 
 import bridge
 import models
@@ -73,3 +75,25 @@ def test_in_place_keeps_the_layout():
 def test_compiles(card, job):
     plan = plan_scan(Scan(job, "float32", "bfloat16", reverse=True), 1, 2**20, 1, True, card)
     assert_compiles(plan.scan.kernel)
+
+
+def scans_and_a_loss(m, x, target):
+    y = (m.linear(x).tanh().cumprod(1) * 2).flip(0).cumsum(0).flip(0)
+    return F.cross_entropy(y, target), y.argmax(1), y > 0
+
+
+def test_they_compile_export_and_have_second_derivatives(device):
+    module = net(scans_and_a_loss, device, linear=nn.Linear(3, 4))
+    inputs = torch.randn(5, 3, device=device), torch.randint(4, (5,), device=device)
+    fused, found = models.fuse(module), []
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
+    for side in (module, compiled, torch.export.export(fused, inputs).module()):
+        results = side(*inputs)
+        found.append([results, torch.autograd.grad(results[0], list(side.parameters()))])
+    torch.testing.assert_close(found[1:], found[:1] * 2)
+
+    def curvature(side):
+        (slope,) = torch.autograd.grad(side(*inputs)[0], module.linear.bias, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), module.linear.weight)
+
+    torch.testing.assert_close(curvature(fused), curvature(module))

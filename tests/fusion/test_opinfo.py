@@ -27,6 +27,17 @@ STAY_IN_TORCH = "|".join(
         *("norm of order", "a negative width", "arithmetic on integers"),
     ]
 )
+# Their values are arbitrary, or depend on the dtype. test_fuse_operands.py has them.
+DRAWS = (
+    "empty",
+    "empty_like",
+    "new_empty",
+    "rand",
+    "rand_like",
+    "randn",
+    "randn_like",
+    "bernoulli",
+)
 # torch has no samples of these. Most are another spelling of an op that has some.
 WITHOUT_SAMPLES = {
     *("aten_batch_norm", "aten_instance_norm", "cumulative_momentum", "_weight_norm", "data"),
@@ -45,6 +56,7 @@ WITHOUT_SAMPLES = {
         "invert",
     ),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+    *DRAWS,
 }
 
 
@@ -61,6 +73,7 @@ OPS = [
     for op in op_db
     if names_of(op)[0] in LOWERINGS
     and not op.name.startswith("masked.")
+    and names_of(op)[0] not in DRAWS
     and op.variant_test_name not in ("nuc", "decimals_0", "decimals_3", "decimals_neg_3")
     and op.supports_dtype(torch.float32, "cpu")
 ]

@@ -1,16 +1,20 @@
-"""Tensors that are full of one number, which a pointwise op takes as just that number."""
+"""New tensors. One that is full of one number is just that number to a pointwise op."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cupy_kernels.reductions.ir.nodes import dense_strides
 
 from ..errors import UnsupportedError
-from .layout import dense_like
+from .layout import dense_like, is_contiguous
 from .lazy import VARYING, Lazy, Role, VaryingFloat
-from .table import lowers
+from .table import LOWERINGS, Kind, lowers
+
+_BLANK = "it allocates"
 
 
 def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any) -> Lazy:
@@ -71,13 +75,52 @@ def full_like(input: Lazy, fill_value: float, *, dtype: Any = None, device: Any 
 
 
 def _register_fill(name: str, value: float) -> None:
-    def sizes(size: tuple[Any, ...]) -> Any:
-        return size[0] if len(size) == 1 and not isinstance(size[0], int) else size
-
-    lowers(name)(lambda *size, **options: full(sizes(size), value, **options))
-    lowers(f"new_{name}")(lambda x, *size, **options: new_full(x, sizes(size), value, **options))
+    lowers(name)(lambda *size, **options: full(_sizes(size), value, **options))
+    lowers(f"new_{name}")(lambda x, *size, **options: new_full(x, _sizes(size), value, **options))
     lowers(f"{name}_like")(lambda input, **options: full_like(input, value, **options))
+
+
+def _sizes(size: tuple[Any, ...]) -> Any:
+    return size[0] if len(size) == 1 and not isinstance(size[0], int) else size
 
 
 _register_fill("zeros", 0.0)
 _register_fill("ones", 1.0)
+
+
+def _drawn(like: Lazy, fill: Callable[[Tensor], Tensor] | None) -> Lazy:
+    """A new tensor that `fill` draws into. It reads no other, and so does not split a chain."""
+    shape, strides, dtype, device = like.shape, like.strides, like.dtype, like.device
+
+    def make() -> Tensor:
+        blank = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return fill(blank) if fill else blank
+
+    reason = "it draws torch's random numbers" if fill else _BLANK
+    return Lazy(
+        shape, dtype, device, strides, Role.TORCH, call=make, forced=bool(fill), reason=reason
+    )
+
+
+def _register_draw(name: str, shaped_as: str, fill: Callable[[Tensor], Tensor] | None) -> None:
+    zeros = LOWERINGS[shaped_as].lower
+
+    @lowers(name, kind=Kind.TORCH)
+    def lower(*args: Any, dtype: Any = None, device: Any = None) -> Lazy:
+        if shaped_as == "zeros" and any(isinstance(arg, Lazy) for arg in args):
+            raise UnsupportedError("a size is a tensor")
+        return _drawn(zeros(*args, dtype=dtype, device=device), fill)
+
+
+for _name, _fill in (("empty", None), ("rand", Tensor.uniform_), ("randn", Tensor.normal_)):
+    _register_draw(_name, "zeros", _fill)
+    _register_draw(f"{_name}_like", "zeros_like", _fill)
+_register_draw("new_empty", "new_zeros", None)
+
+
+@lowers("bernoulli")
+def bernoulli(input: Lazy, p: Any = None) -> Lazy:
+    """As stochastic depth draws its mask: ``x.new_empty(shape).bernoulli_(p)``."""
+    if not (isinstance(p, float) and input.reason == _BLANK and is_contiguous(input)):
+        raise UnsupportedError("it has no kernel")
+    return _drawn(input, lambda blank: blank.bernoulli_(p))
