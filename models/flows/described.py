@@ -168,19 +168,24 @@ def _describe(layer: Any, guard: Guard, features: int, context: int | None) -> L
     if layer.features != features:
         raise UnfitError(f"it takes {layer.features} features, not {features}")
     if isinstance(layer, Permutation):
-        order = guard.constant(layer, "inverse_destination")
-        return [description.Permutation(tuple(order.tolist()))]
+        return [description.Permutation(_table(layer, "inverse_destination", guard))]
     if layer.context and layer.context != context:
         raise UnfitError(f"it takes a context of size {layer.context}, not {context or 0}")
     if isinstance(layer, VectorLayer):
         return layer._describe(guard)
-    order = tuple(guard.constant(layer, "order").tolist())
+    order = _table(layer, "order", guard)
     kept, context = order[layer.mapped :], context if layer.conditional else None
     if joins_context(layer.conditioner):
         head = Reader(guard, None).head(layer.conditioner, description.Input(kept, context or 0))
     else:
         head = Reader(guard, context).head(layer.conditioner, description.Input(kept))
     return [conditioned(layer, order[: layer.mapped], head)]
+
+
+def _table(layer: nn.Module, name: str, guard: Guard) -> tuple[int, ...]:
+    if getattr(layer, name).is_inference():
+        raise UnfitError("it was made in inference mode, where seeing a change takes a wait")
+    return tuple(guard.constant(layer, name).tolist())
 
 
 def transform_of(layer: Any) -> description.Affine | description.Spline:

@@ -39,7 +39,7 @@ class LULinear(VectorLayer):
         lower = self.lower.to(wide).tril(-1) + torch.ones_like(bias).diag()
         upper = self.upper.to(wide).triu(1) + log_diagonal.exp().diag()
         y = x.to(wide).reshape(-1, self.features)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             if inverse:
                 y = torch.linalg.solve_triangular(lower.T, y - bias, upper=True, left=False)
                 y = torch.linalg.solve_triangular(upper.T, y, upper=False, left=False)
@@ -98,8 +98,8 @@ class ActNorm(VectorLayer):
         self.shift.copy_(torch.where(self.initialized, self.shift, shift))
         self.log_scale.copy_(torch.where(self.initialized, self.log_scale, scale.log()))
         self.initialized.fill_(True)
-        # `functional_call` lends plain tensors, and leaves the layer's own as they were.
-        self._is_set[0] = isinstance(self.shift, nn.Parameter)
+        # `functional_call` and export lend other tensors, and leave the layer's own as they were.
+        self._is_set[0] = type(self.shift) is nn.Parameter
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, *args)

@@ -64,8 +64,7 @@ TRANSFORMS = {
     "affine coupling": lambda: AffineCoupling(MASK, hidden=(4,)),
     "spline coupling": lambda: SplineCoupling(MASK, bins=4, hidden=(4,)),
     "permutation": lambda: Permutation([2, 0, 1]),
-    "affine autoregressive": lambda: MaskedAutoregressive(DIM, hidden=(4,), order=[1, 2, 0]),
-    "spline autoregressive": lambda: MaskedAutoregressive(DIM, 0, (4,), "spline", bins=4),
+    "autoregressive": lambda: MaskedAutoregressive(DIM, 0, (4,), "spline", order=[1, 2, 0], bins=4),
     "LU": lambda: LULinear(DIM),
     "ActNorm": lambda: ActNorm(DIM).eval(),
 }

@@ -137,6 +137,12 @@ def test_a_residual_conditioner_of_nflows_joins_the_kernel(device):
     assert models.explain(flow).count("in the kernel") == 2
 
 
+def test_couplings_made_in_inference_mode_keep_their_own_kernels(device):
+    with torch.inference_mode():
+        flow = models.SplineFlow(DIM, layers=3, hidden=(4,)).to(device)
+    assert models.explain(flow).count("made in inference mode") == 4
+
+
 def test_explain_says_which_layers_share_a_kernel_and_why_others_do_not():
     flow = mixed_flow("cpu")
     flow.transforms[3].conditioner.insert(1, nn.LayerNorm(5))
@@ -247,6 +253,7 @@ def test_act_norm_is_set_once_under_a_compiler_and_never_by_a_trial_call():
     x[:, 0] = 7
     copies = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     torch.func.functional_call(layer, copies, 2 * x)
+    torch.export.export(layer, (2 * x,))
     with pytest.raises(TypeError, match="dtype"):
         layer(2 * x.double())
     fused = models.fuse(copy.deepcopy(layer))
