@@ -25,8 +25,8 @@ Form = Literal["pixels", "cells", "copies", "windows"]
 class Dim(NamedTuple):
     """One spatial dim of the given conv. `padding` is that before the first pixel.
 
-    A conv that is not transposed, and has stride 1, may see each of its `input` pixels `repeat`
-    times. Its padding and dilation then count those repeats.
+    A conv of stride 1 may see each of its `input` pixels `repeat` times, or if it is transposed,
+    add up that many outputs into each of its own. Its padding and dilation count those repeats.
     """
 
     input: int = 1

@@ -162,6 +162,17 @@ pose_mend(Image<const X> x, Image<const W> given, Image<T> result, const int* fl
       const Dim& d = pose.dim[axis];
       outputs[axis] = split(sample, result.shape[axis + 2]) * d.period + split(phase, d.period) - d.shift;
     }
-    result.data[element] = T(convolve<T>(x, given, pose, sample, out, outputs));
+    const int terms = pose.transposed ? pose.dim[0].repeat * pose.dim[1].repeat * pose.dim[2].repeat : 1;
+    float sum = 0;
+    for (int term = 0; term < terms; ++term) {
+      int rest = term, at[3];
+#pragma unroll
+      for (int axis = 2; axis >= 0; --axis) {
+        const int repeat = pose.transposed ? pose.dim[axis].repeat : 1;
+        at[axis] = outputs[axis] * repeat + split(rest, repeat);
+      }
+      sum += convolve<T>(x, given, pose, sample, out, at);
+    }
+    result.data[element] = T(sum);
   }
 }

@@ -44,7 +44,8 @@ struct Pose {
     const int along = tap * d.dilation - d.padding;
     if (transposed && (output < along || (output - along) % d.stride != 0)) return -1;
     const int found = transposed ? (output - along) / d.stride : output * d.stride + along;
-    return found >= 0 && found < d.input * d.repeat ? found / d.repeat : -1;
+    const int repeat = transposed ? 1 : d.repeat;
+    return found >= 0 && found < d.input * repeat ? found / repeat : -1;
   }
 
   __device__ __forceinline__ int tap_count() const { return dim[0].kernel * dim[1].kernel * dim[2].kernel; }

@@ -104,6 +104,19 @@ class Merge(_Posing):
         self.result_shape = (batch, outputs, *(dim.output for dim in dims))
 
 
+class Summed(_Posing):
+    """The data gradient of `problem`, which has stride 1, summed over each pixel's `repeats`."""
+
+    def __init__(self, problem: Problem, repeats: tuple[int, ...]) -> None:
+        pairs = list(zip(problem.dims, repeats, strict=True))
+        dims = tuple(d._replace(input=d.output, output=d.input // n, repeat=n) for d, n in pairs)
+        self.problem = problem._replace(
+            inputs=problem.outputs, outputs=problem.inputs, dims=dims, transposed=True
+        )
+        self.dims = tuple(PosedDim(1, 0, 1, 0, (d.kernel + n - 1) // n, d.output) for d, n in pairs)
+        self.result_shape = (problem.batch, problem.inputs, *(dim.output for dim in dims))
+
+
 class Pose(_Posing):
     """`problem`, which has one group, as a plain conv whose width has `form` and `fold`.
 

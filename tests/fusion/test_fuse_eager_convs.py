@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from fuse_support import PLACE, assert_alike, channels_last, check_fused, randn, steps
+from conv_support import choose_by
+from fuse_support import PLACE, assert_alike, channels_last, check_fused, net, randn, steps
 from torch import nn
 
 import models
+from bridge.fuser.convs.choices import Choice
+from bridge.fuser.convs.variants import Variant
 
 BARE = {
     "1-d": (lambda: nn.Conv1d(3, 4, 3, 2), (2, 3, 9)),
@@ -38,3 +41,17 @@ def test_no_chain_runs_in_any_layout(name, trains, planning_only):
 def test_a_conv_with_something_to_fuse_runs_in_channels_last(planning_only):
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1), nn.Tanh()).to(PLACE)
     assert all("in channels_last" in line for line in steps(module, randn(2, 3, 4, 5))[1])
+
+
+@pytest.mark.parametrize("upsamples", [False, True])
+def test_backward_keeps_no_tensor_of_which_eager_keeps_a_copy(
+    upsamples, device, planning_only, monkeypatch
+):
+    choose_by(monkeypatch, lambda region: Choice(Variant("upsampling" if upsamples else "eager")))
+    copied = nn.Upsample(scale_factor=2) if upsamples else torch.clone
+    module = net(lambda m, x: m.conv(copied(x)), conv=nn.Conv2d(3, 4, 3))
+    for x in (randn(2, 3, 4, 5), channels_last(randn(2, 3, 4, 5))):
+        ours, eager = models.fuse(module)(x), module(x)
+        x.add_(1)
+        gradients = [torch.autograd.grad(y.sum(), module.conv.weight) for y in (ours, eager)]
+        torch.testing.assert_close(*gradients)

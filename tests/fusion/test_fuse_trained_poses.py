@@ -4,8 +4,16 @@ import random
 
 import pytest
 import torch
-from conv_support import assert_exact, choose_by, in_float64, names, random_conv, spoil
-from fuse_support import channels_last, check_fused, randn
+from conv_support import (
+    assert_exact,
+    choose_by,
+    in_float64,
+    names,
+    random_conv,
+    spoil,
+    with_exact_numbers,
+)
+from fuse_support import channels_last, check_fused, net, randn, steps
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -53,6 +61,36 @@ def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
             assert found[2].is_contiguous()
             launched |= names(launches)
     assert ("pose_weight_backward" if groups == 1 else "merge_weight") in launched
+
+
+def test_an_upsampling_folds_into_all_three_passes(device, planning_only, monkeypatch):
+    choose_by(monkeypatch, lambda region: Choice(Variant("upsampling")))
+    rng = random.Random(0)
+    for rank, factor, kernel, padding in [
+        (1, 3, 4, 0),
+        (2, 2, 3, 1),
+        (2, (1, 4), 2, 1),
+        (3, 2, 3, 2),
+    ]:
+        layer = with_exact_numbers(getattr(nn, f"Conv{rank}d")(3, 4, kernel, padding=padding))
+        module = net(lambda m, x: m.layer(m.up(x)), "cpu", up=nn.Upsample(scale_factor=factor))
+        module.layer, module.weight = layer, layer.weight
+        exact, x = in_float64(module), torch.empty(2, 3, *[3] * rank).random_(-3, 4)
+        grad, fused = (
+            torch.empty_like(exact(x.double())).random_(-2, 3),
+            models.fuse(module.to(device)),
+        )
+        spoiled = grad.clone()
+        spoiled[tuple(map(rng.randrange, grad.shape))] = torch.inf
+        for count, upstream in [(3, grad), (2, spoiled)]:
+            found = results(module, x.to(device), upstream, fused)
+            expected = results(exact, x.double(), upstream)
+            for ours, theirs in zip(found[:count], expected, strict=False):
+                assert_exact(ours, theirs, str(layer))
+        x = x.to(device).requires_grad_()
+        (slope,) = torch.autograd.grad(fused(x), x, grad.to(x), create_graph=True)
+        assert_exact(slope, results(exact, x.cpu().double(), grad)[1], str(layer))
+        assert slope.requires_grad and "with the upsampling" in steps(module, x)[1][0]
 
 
 CONVS = {

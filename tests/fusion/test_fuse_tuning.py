@@ -15,13 +15,14 @@ from torch import nn
 
 import bridge
 import models
-from benchmarks.networks import UNet
+from benchmarks.networks import UNet, resnet
 from bridge import internals, winners
 from bridge.fuser.convs import autotune, conditions, race, tuning
 from bridge.fuser.convs.conv import Conv, EagerConv, MatmulConv
 from bridge.fuser.convs.fused import FusedConv
 from bridge.fuser.convs.gradients import PosedGradient
-from bridge.fuser.convs.posed import MergedConv
+from bridge.fuser.convs.posed import MergedConv, PosedConv
+from bridge.fuser.convs.upsampled import Upsampled
 from bridge.fuser.convs.variants import EAGER, Variant
 
 gpu = pytest.mark.gpu
@@ -269,6 +270,23 @@ def test_each_pass_of_training_has_its_own_winner(clock, tunings, caplog):
     second, first = sorted((outcome.choice for outcome in tunings), key=lambda c: -c.data.merge)
     assert (first.variant, first.data) == (Variant(), Variant()) and first.weight != Variant()
     assert second.variant.merge > 1 and second.data.merge > 1 and second.weight == Variant()
+    assert "other values" not in caplog.text
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_upsampling_is_raced(trains, clock, tunings, caplog):
+    module = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 300, 3, padding=1)).to(PLACE)
+    clock.cost = favouring(Upsampled if trains else PosedConv)
+    with torch.set_grad_enabled(trains):
+        models.fuse(module)(channels_last(randn(1, 4, 3, 3)).requires_grad_())
+    assert tunings[0].choice.variant.form == "upsampling" and "other values" not in caplog.text
+
+
+def test_every_entrant_of_a_residual_network_is_right(clock, tunings, caplog):
+    clock.cost = favouring(FusedConv)
+    module, x = resnet((2,), 16, 10).to(PLACE).eval(), channels_last(randn(1, 3, 8, 8))
+    with torch.no_grad():
+        assert sum("which also does" in line for line in steps(module, x)[1]) == 6
     assert "other values" not in caplog.text
 
 

@@ -9,6 +9,8 @@ from bridge.fuser.convs.conv import Conv, Geometry
 from bridge.fuser.convs.fused import FoldWeights, FusedConv
 from bridge.fuser.convs.gradients import PosedGradient
 from bridge.fuser.convs.posed import MergedConv, PosedConv
+from bridge.fuser.convs.rewrite import upsampling_pose
+from bridge.fuser.convs.upsampled import Upsampled
 from bridge.fuser.lower.lazy import dtype_name
 from bridge.ops.chain import Executor
 from cupy_kernels.convs.epilogue import Folding
@@ -74,8 +76,23 @@ def weight_gradient(shape, settings, way, dtype, device):
     def instead_of_cudnn(geometry, cells, folded, posed_shape):
         return _spoiled(posed_shape, cells, folded)
 
-    with mock.patch("bridge.fuser.convs.gradients._weight_gradient", instead_of_cudnn):
+    with mock.patch("bridge.fuser.convs.gradients.weight_gradient", instead_of_cudnn):
         PosedGradient(conv, Pose(conv.problem, *way))(x, grad).cpu()
+
+
+def upsampled(shape, dtype, device):
+    """A conv of pixels that repeat, forward and to the gradient of these."""
+    conv, _, weight = _conv(False, shape, (3, 1, 1), "nhwc", dtype, device)
+    x = draw((*shape[:2], shape[2] // 2, shape[3] // 3), device, dtype, True).detach()
+    run = PosedConv(conv, upsampling_pose(conv, (2, 3)), dtype_name(dtype), x.stride())
+    with mock.patch.object(PosedConv, "_convolve", _instead_of_cudnn):
+        run(x, weight).cpu()
+    grad, gradient = _spoiled(conv.output_shape, x), _spoiled(x.shape, x)
+    with (
+        mock.patch.object(Upsampled, "_window_sums", lambda self, padded: padded),
+        mock.patch("bridge.fuser.convs.upsampled.gradients", lambda *_: [gradient]),
+    ):
+        Upsampled(conv, (2, 3))(grad, x, weight).cpu()
 
 
 def epilogue(shape, settings, groups, dtype, device):
@@ -107,6 +124,7 @@ _OTHERS = [
     (merged, False, (2, 12, 5, 7), (3, 2, 1), FLOAT),
     (merged, True, (2, 6, 2, 3, 4), (2, 2, 0), BFLOAT),
     (weight_gradient, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
+    (upsampled, (2, 3, 6, 12), FLOAT),
     (epilogue, (2, 8, 5, 7), (3, 1, 1), 1, BFLOAT),
     (epilogue, (2, 6, 5, 7), (2, 2, 0), 3, FLOAT),
 ]

@@ -16,12 +16,14 @@ from ..lower.layout import channels_last
 from ..steps import Step, compile_ahead
 from .choices import FINISHES, Choice, LayoutTimes, finished
 from .conditions import Conditions
-from .conv import Conv
-from .gradients import GRAD, RESULT, WEIGHT, Passes, X, gradients
+from .conv import Conv, gradients
+from .fused import FusedConv
+from .gradients import GRAD, RESULT, WEIGHT, Passes, X, trained_repeats
 from .race import Race, is_out_of_memory
 from .region import ConvRegion, chain_of, reads_channels_last
 from .slicing import exceeds_eager
-from .variants import EAGER, Variant, promising_variants
+from .upsampled import Upsampled
+from .variants import EAGER, UPSAMPLING, Variant, promising_variants
 
 # A pose must gain the first share of the time. A finish that saves memory may cost the second.
 _POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
@@ -114,7 +116,30 @@ class ConvTuner:
                 return None
             winners[name] = _best({Choice(v): time for v, time in race.times.items()}).variant
             best, usual = best + race.times[winners[name]], usual + race.times[Variant()]
+        if (repeats := trained_repeats(self.region)) and (time := self._upsampled(repeats)) < best:
+            return Outcome(Choice(UPSAMPLING), time, usual, True)
         return Outcome(Choice(winners.pop("forward"), "whole", **winners), best, usual, True)
+
+    def _upsampled(self, repeats: Shape) -> float:
+        """The time of all passes with the upsampling folded in; infinite if one cannot be had."""
+        passes = Passes(self.region.conv)
+        conv, upsampled = passes.conv, Upsampled(passes.conv, repeats)
+        folded = self._started(passes.with_upsampling(upsampled))
+        plain: dict[str, Any] = {
+            "forward": lambda grad, x, weight: conv(upsampled.repeated(x), weight),
+            "data": lambda *tensors: upsampled.plain_gradients(*tensors, (True, False))[0],
+            "weight": lambda *tensors: upsampled.plain_gradients(*tensors, (False, True))[1],
+        }
+        sizes = (size // count for size, count in zip(conv.shape[2:], repeats, strict=True))
+        shape = (*conv.shape[:2], *sizes)
+        forms = _pass_forms(conv, channels_last) | {X: (shape, channels_last(shape), conv.dtype)}
+        inputs, total = _random(forms, conv), 0.0
+        for name in self._entrants:
+            race = self._race(name, inputs, (X,) if name == "weight" else (WEIGHT,), (RESULT,))
+            reference = [Step(plain[name], (GRAD, X, WEIGHT), RESULT)]
+            self._enter(race, {"repeated pixels": reference, UPSAMPLING: folded[name]})
+            total += race.times.get(UPSAMPLING, math.inf)
+        return total
 
     def _layouts(self, outcome: Outcome) -> LayoutTimes | None:
         """What the layout of a stretch is chosen by, where eager torch has the contiguous one."""
@@ -154,7 +179,13 @@ class ConvTuner:
     def _choices(self, choices: Iterable[Choice]) -> Entrants:
         """The steps of those that apply."""
         found = {choice: finished(self.region, choice, self._registers) for choice in choices}
-        return self._started({choice: steps for choice, steps in found.items() if steps})
+        entrants = {choice: steps for choice, steps in found.items() if steps}
+        for steps in entrants.values() if self._conditions.in_network else ():
+            # There a residual will come with notes that spare the search for NaNs. Any will do.
+            if isinstance(steps[-1].function, FusedConv):
+                _, _, _, _, notes, *added = reads = steps[-1].reads
+                steps[-1] = steps[-1]._replace(reads=(*reads, notes) if added else reads)
+        return self._started(entrants)
 
     def _started(self, entrants: Entrants) -> Entrants:
         given = {X: torch.empty(0, device=self.region.conv.device)}

@@ -1,6 +1,6 @@
 """A conv that torch runs as it was given: in channels_last, as in eager mode, or as a matmul."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -193,3 +193,21 @@ def in_channels_last(x: Tensor) -> Tensor:
     if x.ndim == 3:
         return x.mT.contiguous().mT
     return x.contiguous(memory_format=_FORMATS[x.ndim])
+
+
+def gradients(
+    geometry: Geometry, grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """torch's own gradients of the input and the weight. They are differentiable."""
+    if x.ndim == 3:  # torch's 1-d conv would make its operands contiguous.
+        rows = gradients(geometry.as_2d(), *(t.unsqueeze(2) for t in (grad, x, weight)), needs)
+        return [None if row is None else row.squeeze(2) for row in rows]
+    found = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, [*needs, False])
+    return [gradient if need else None for gradient, need in zip(found, needs, strict=False)]
+
+
+def weight_gradient(geometry: Geometry, x: Tensor, grad: Tensor, shape: Sequence[int]) -> Tensor:
+    blank = x.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    gradient = gradients(geometry, grad, x, blank, (False, True))[1]
+    assert gradient is not None
+    return gradient

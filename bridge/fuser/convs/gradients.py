@@ -1,8 +1,9 @@
 """A conv in training, whose forward pass and two gradients each run in a variant of their own."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from bridge.internals import is_batched, plain_apply, without_autocast
 from bridge.launch import run, strided
 from bridge.modes import emulate_if_cpu
 from cupy_kernels.convs.pose import Merge, Pose
+from cupy_kernels.reductions.ir.nodes import Shape
 from cupy_kernels.runtime.background import finish_compiling
 
 from ..lower.layout import channels_last
@@ -19,11 +21,20 @@ from ..lower.lazy import dtype_name
 from ..steps import Step, compile_ahead, freeing, run_steps
 from .choices import Choice
 from .conditions import is_capturing, may_pose
-from .conv import Conv, Geometry, in_channels_last, rows_of
+from .conv import Conv, Geometry, gradients, in_channels_last, rows_of, weight_gradient
 from .posed import Cells, Launching, in_5d, merged
-from .region import ConvRegion, alone
-from .rewrite import in_words, pose_of, steps_of, with_function
-from .variants import EAGER, Variant, can_merge, promising_variants
+from .region import ConvRegion, alone, repeats_of
+from .rewrite import (
+    before_upsampling,
+    in_words,
+    pose_of,
+    posed_steps,
+    steps_of,
+    upsampling_pose,
+    with_function,
+)
+from .upsampled import Upsampled
+from .variants import EAGER, UPSAMPLING, Variant, can_merge, promising_variants
 
 # The registers of every pass.
 X, WEIGHT, RESULT, GRAD = range(4)
@@ -83,6 +94,15 @@ class Passes:
 
         return [Step(usual, (GRAD, X, WEIGHT), RESULT)]
 
+    def with_upsampling(self, upsampled: Upsampled) -> dict[str, list[Step]]:
+        """The steps of all three, where `X` has the pixels before they are repeated."""
+        pose = upsampling_pose(self.conv, upsampled.repeats)
+        return {
+            "forward": posed_steps(alone(self.conv, "forward"), pose, self._registers),
+            "data": [Step(upsampled, (GRAD, X, WEIGHT), RESULT)],
+            "weight": [Step(upsampled.weight_gradient, (X, GRAD), RESULT)],
+        }
+
     def _weight_gradient(self, variant: Variant) -> Callable[[Tensor, Tensor], Tensor] | None:
         conv = self._plain
         if variant.form == "matmul" and conv.is_pointwise:
@@ -106,24 +126,6 @@ def _adjoint(conv: Conv) -> Conv:
     return dataclasses.replace(conv, geometry=geometry, shape=conv.output_shape)
 
 
-def gradients(
-    geometry: Geometry, grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """torch's own gradients of the input and the weight. They are differentiable."""
-    if x.ndim == 3:  # torch's 1-d conv would make its operands contiguous.
-        rows = gradients(geometry.as_2d(), *(t.unsqueeze(2) for t in (grad, x, weight)), needs)
-        return [None if row is None else row.squeeze(2) for row in rows]
-    found = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, [*needs, False])
-    return [gradient if need else None for gradient, need in zip(found, needs, strict=False)]
-
-
-def _weight_gradient(geometry: Geometry, x: Tensor, grad: Tensor, shape: Sequence[int]) -> Tensor:
-    blank = x.new_empty_strided(shape, channels_last(tuple(shape)))
-    gradient = gradients(geometry, grad, x, blank, (False, True))[1]
-    assert gradient is not None
-    return gradient
-
-
 def _matmul_gradient(conv: Conv, x: Tensor, grad: Tensor) -> Tensor:
     product = torch.mm(rows_of(grad).T, rows_of(x, conv.geometry.stride))
     return product.as_strided(conv.weight_shape, conv.weight_strides)
@@ -131,7 +133,7 @@ def _matmul_gradient(conv: Conv, x: Tensor, grad: Tensor) -> Tensor:
 
 def _merged_gradient(wider: Conv, count: int, x: Tensor, grad: Tensor) -> Tensor:
     """The blocks on the diagonal. No zero was multiplied for them, so nothing needs mending."""
-    whole = _weight_gradient(wider.geometry, x, grad, wider.weight_shape).movedim(1, -1)
+    whole = weight_gradient(wider.geometry, x, grad, wider.weight_shape).movedim(1, -1)
     blocks = whole.unflatten(0, (wider.geometry.groups, count, -1)).unflatten(-1, (count, -1))
     diagonal = blocks.diagonal(dim1=1, dim2=-2).movedim(-1, 1)
     return diagonal.contiguous().flatten(0, 2).movedim(-1, 1)
@@ -154,25 +156,32 @@ class PosedGradient(Launching):
         pose, cells = self._pose, self._cells
         folded = grad.as_strided(*cells.for_torch(pose.result_shape))
         shape, _ = cells.for_torch(pose.weight_shape)
-        posed = _weight_gradient(self._geometry, cells(x), folded, shape)
+        posed = weight_gradient(self._geometry, cells(x), folded, shape)
         gradient = self._empty(self.conv.weight_shape)
         run(self._plan, strided(posed.view(pose.weight_shape)), in_5d(gradient), pose.struct)
         return gradient
 
 
 class TrainedConv(Launching):
-    """`conv` as one autograd node, which keeps what torch's own does."""
+    """`conv` as one autograd node, which keeps what torch's own does.
 
-    def __init__(self, conv: Conv, choice: Choice) -> None:
+    With `repeats`, it takes the input before a nearest upsampling by these factors.
+    """
+
+    def __init__(self, conv: Conv, choice: Choice, repeats: Shape = ()) -> None:
         super().__init__(conv)
         passes = Passes(conv)
-        self.geometry = passes.conv.geometry
-        self.is_posed = choice.data != Variant(), choice.weight != Variant()
-        variants = {"forward": choice.variant, "data": choice.data, "weight": choice.weight}
-        self.passes = {
-            name: freeing(passes.steps(name, variant), lambda register: register < 0)
-            for name, variant in variants.items()
-        }
+        self.plain_gradients: Callable[..., list[Tensor | None]]
+        if repeats:
+            upsampled = Upsampled(passes.conv, repeats)
+            self.plain_gradients, self.is_posed = upsampled.plain_gradients, (True, True)
+            steps = passes.with_upsampling(upsampled)
+        else:
+            self.plain_gradients = functools.partial(gradients, passes.conv.geometry)
+            self.is_posed = choice.data != Variant(), choice.weight != Variant()
+            variants = {"forward": choice.variant, "data": choice.data, "weight": choice.weight}
+            steps = {name: passes.steps(name, variant) for name, variant in variants.items()}
+        self.passes = {name: freeing(each, lambda r: r < 0) for name, each in steps.items()}
         self._steps = [step for steps in self.passes.values() for step in steps]
         functions = [step.function for step in self._steps]
         self.kernels = [k for f in functions if isinstance(f, Launching) for k in f.kernels]
@@ -208,7 +217,7 @@ class _Convolution(torch.autograd.Function):
         conv, (x, weight), needs = ctx.conv, ctx.saved_tensors, ctx.needs_input_grad[1:]
         is_posed = any(map(bool.__and__, needs, conv.is_posed))
         if not is_posed or torch.is_grad_enabled() or is_batched(grad) or not may_pose():
-            return None, *gradients(conv.geometry, grad, x, weight, needs)
+            return None, *conv.plain_gradients(grad, x, weight, needs)
         # A hook on saved tensors may give them back in another layout.
         tensors = [in_channels_last(tensor.resolve_neg()) for tensor in (x, weight, grad)]
         registers = dict(zip((X, WEIGHT, GRAD), tensors, strict=True))
@@ -222,6 +231,12 @@ class _Convolution(torch.autograd.Function):
 _apply = plain_apply(_Convolution)
 
 
+def trained_repeats(region: ConvRegion) -> Shape:
+    """The factors of an upsampling that can fold into the conv in training; empty if none can."""
+    repeats = repeats_of(region) if Upsampled.exists_for(region.conv) else ()
+    return repeats if repeats and upsampling_pose(region.conv, repeats).fits else ()
+
+
 def trained_steps(region: ConvRegion, choice: Choice, registers: Iterator[int]) -> list[Step]:
     """The region's steps for a plan with gradients."""
     conv, variants = region.conv, (choice.variant, choice.data, choice.weight)
@@ -229,6 +244,9 @@ def trained_steps(region: ConvRegion, choice: Choice, registers: Iterator[int]) 
         return steps_of(region, choice.variant, registers)
     if set(variants) == {Variant()} or not Passes.exist_for(conv):
         return region.steps
+    if choice.variant == UPSAMPLING and (repeats := trained_repeats(region)):
+        function = TrainedConv(conv, choice, repeats)
+        return with_function(before_upsampling(region), function, "in channels_last")
     how = in_words(conv, choice.variant)
     for name, variant in zip(("data", "weight"), variants[1:], strict=True):
         how += f", its {name} gradient as {variant}" * (variant != Variant())

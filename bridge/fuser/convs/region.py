@@ -83,23 +83,22 @@ def replaced(steps: Sequence[Step], region: ConvRegion, new: Sequence[Step]) -> 
     return [each for step in steps for each in others.get(id(step), [step])]
 
 
-def upsampling_of(region: ConvRegion) -> tuple[Node, Shape] | None:
-    """What `before` enlarges by repeating pixels, and how often along each spatial dim.
+def repeats_of(region: ConvRegion) -> Shape:
+    """How often `before` repeats each pixel, along each spatial dim.
 
-    None unless it ends in that, and a plain conv of stride 1 follows.
+    Empty unless it ends in that, and a plain conv of stride 1 follows.
     """
     conv, geometry = region.conv, region.conv.geometry
     if not region.before or geometry.transposed or geometry.groups > 1 or max(geometry.stride) > 1:
-        return None
+        return ()
     node = chain_of(region.before).outputs[0].node
     if node.op != "resample" or not node.resampling.kind.startswith("nearest"):
-        return None
+        return ()
     for each in node.resampling.maps:
         ratio = each.outputs / each.inputs
         if each.dim < 2 or ratio not in _REPEATS or each.factor not in (None, ratio):
-            return None
-    source = node.args[0]
-    return source, tuple(n // m for n, m in zip(conv.shape[2:], source.shape[2:], strict=True))
+            return ()
+    return tuple(n // m for n, m in zip(conv.shape[2:], node.args[0].shape[2:], strict=True))
 
 
 def chain_of(step: Step) -> Chain:

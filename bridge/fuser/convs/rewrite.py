@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from bridge.ops.chain import Executor
 from cupy_kernels.convs.epilogue import Folding
 from cupy_kernels.convs.pose import Merge, Pose
 from cupy_kernels.reductions.ir.nodes import Chain, Node, Output, Shape, dense_strides
@@ -19,11 +20,11 @@ from .region import (
     chain_of,
     is_channels_last,
     only_copies,
+    repeats_of,
     substituted,
-    upsampling_of,
     with_chain,
 )
-from .variants import EAGER, FEW_CHANNELS, FORMS, Variant, can_fuse, can_merge
+from .variants import EAGER, FEW_CHANNELS, FORMS, UPSAMPLING, Variant, can_fuse, can_merge
 
 
 def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> list[Step]:
@@ -40,10 +41,15 @@ def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> 
     if variant.merge > 1 and can_merge(conv.problem, variant.merge):
         function = MergedConv(conv, Merge(conv.problem, variant.merge))
         return with_function(region, function, in_words(conv, variant))
-    if variant.form == "upsampling" and (found := upsampling_of(region)):
-        return _upsampling(region, *found, registers)
+    if variant == UPSAMPLING and (repeats := repeats_of(region)):
+        folded = upsampling_pose(conv, repeats)
+        return (
+            posed_steps(before_upsampling(region), folded, registers)
+            if folded.fits
+            else region.steps
+        )
     if pose := pose_of(conv, variant):
-        return _posed(region, pose, registers)
+        return posed_steps(region, pose, registers)
     return region.steps
 
 
@@ -122,7 +128,7 @@ def _input_in(
     """
     conv, before, x = region.conv, region.before, region.step.reads[0]
     dtype = dtype_name(conv.dtype)
-    if before and only_copies(before) and (given := before.layouts[0]) is not None:
+    if before and _is_needless(before, dtype) and (given := before.layouts[0]) is not None:
         fits = same_layout(conv.shape, given, wanted) or given == as_good
         if fits and (as_good or chain_of(before).inputs[0].dtype == dtype):
             return [], before.reads[0]
@@ -139,27 +145,37 @@ def _input_in(
     return [copy], copy.written[0]
 
 
-def _upsampling(
-    region: ConvRegion, source: Node, repeats: Shape, registers: Iterator[int]
-) -> list[Step]:
+def _is_needless(before: Step, dtype: str) -> bool:
+    """Whether it only copies, and backward could keep the original, or else autocast's copy."""
+    assert isinstance(before.function, Executor)
+    is_narrowed = chain_of(before).inputs[0].dtype != dtype
+    return only_copies(before) and (is_narrowed or not before.function.exposed)
+
+
+def upsampling_pose(conv: Conv, repeats: Shape) -> Pose:
     """The conv reads the pixels before they are repeated, and each phase has its own weight."""
-    conv, before, step = region.conv, region.before, region.step
     dims = zip(conv.problem.dims, (1, 1, *repeats)[-3:], strict=True)
     smaller = tuple(dim._replace(input=dim.input // n, repeat=n) for dim, n in dims)
-    pose = Pose(conv.problem._replace(dims=smaller), "pixels")
-    if not (before and pose.fits):
-        return region.steps
-    chain, dtype = chain_of(before), dtype_name(conv.dtype)
+    return Pose(conv.problem._replace(dims=smaller), "pixels")
+
+
+def before_upsampling(region: ConvRegion) -> ConvRegion:
+    """The region, whose first chain now stops short of its upsampling."""
+    assert region.before
+    chain, dtype = chain_of(region.before), dtype_name(region.conv.dtype)
+    source = chain.outputs[0].node.args[0]
     stored = Output(source, dtype, channels_last(source.shape))
-    before = with_chain(before, dataclasses.replace(chain, outputs=(stored,)))
-    is_ready = only_copies(before) and is_channels_last(source.shape, before.layouts[0])
+    before = with_chain(region.before, dataclasses.replace(chain, outputs=(stored,)))
+    step = _described(region.step, "with the upsampling before it, in channels_last")
+    is_ready = _is_needless(before, dtype) and is_channels_last(source.shape, before.layouts[0])
     if is_ready and source.dtype == dtype:
-        step, before = step._replace(reads=(*before.reads, step.reads[1])), None
-    step = _described(step, "with the upsampling before it, in channels_last")
-    return _posed(region._replace(before=before, step=step), pose, registers)
+        return region._replace(
+            before=None, step=step._replace(reads=(*before.reads, step.reads[1]))
+        )
+    return region._replace(before=before, step=step)
 
 
-def _posed(region: ConvRegion, pose: Pose, registers: Iterator[int]) -> list[Step]:
+def posed_steps(region: ConvRegion, pose: Pose, registers: Iterator[int]) -> list[Step]:
     conv, before, reads = region.conv, region.before, region.step.reads
     x_dtype, x_strides = dtype_name(conv.dtype), channels_last(conv.shape)
     if before and only_copies(before) and pose.copies and conv.shape[1] <= FEW_CHANNELS:

@@ -19,7 +19,7 @@ from ..steps import Step
 from .autotune import ConvTuner
 from .choices import FINISHES, Choice, LayoutTimes
 from .conditions import Conditions, is_capturing, now
-from .gradients import Passes
+from .gradients import Passes, trained_repeats
 from .region import ConvRegion, chain_of
 from .variants import FOLDS, FORMS, SIMPLE_FORMS, Variant
 
@@ -169,7 +169,7 @@ def _key(region: ConvRegion, conditions: Conditions) -> str:
     sizes = _size_class(conv.shape), math.gcd(conv.shape[-1], FOLDS[-1]), conv.weight_shape
     around: Any = [step and _outline(step) for step in (region.before, region.after)]
     if conditions.needs:  # The passes are measured without the chains.
-        around = conditions.needs, conv.eager_last
+        around = conditions.needs, conv.eager_last, trained_repeats(region)
     flags: tuple[Any, ...] = conditions.precision, conditions.benchmark
     if conv.dtype == torch.float32 and conditions.matmul_precision == "tf32":
         flags += (conditions.matmul_precision,)

@@ -8,7 +8,7 @@ from cupy_kernels.convs.dims import Form
 from cupy_kernels.convs.pose import Merge, Pose, Problem
 
 from .epilogue import adds_only_its_bias, epilogue_of
-from .region import ConvRegion, reads_channels_last, upsampling_of
+from .region import ConvRegion, reads_channels_last, repeats_of
 
 SIMPLE_FORMS = ("channels_last", "contiguous", "eager", "matmul", "upsampling")
 FORMS = (*get_args(Form), "blocks")
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
         return str(self.form) + "".join(words for words, holds in extras.items() if holds)
 
 
-EAGER = Variant("eager")
+EAGER, UPSAMPLING = Variant("eager"), Variant("upsampling")
 
 
 def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]:
@@ -68,7 +68,7 @@ def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]
     others = [Variant("matmul")] * (matmul and conv.is_pointwise)
     others += [Variant(merge=count) for count in _merges(problem)]
     fused = [variant._replace(fused=True) for variant in (Variant(), *others)]
-    variants += [Variant("upsampling")] * (upsampling_of(region) is not None)
+    variants += [UPSAMPLING] * bool(repeats_of(region))
     variants += [variant for variant in fused if can_fuse(region, variant)]
     return (
         variants + others + (_poses(problem, len(conv.shape) == 5) if problem.groups == 1 else [])
