@@ -58,6 +58,7 @@ def test_loss_modules(reduction):
     plain = [kind(**options) for kind in (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)]
     for loss in losses:
         check(loss, x, target)
+    check(lambda x, y: losses[0](x, y.softmax(1)), x, y)
     check(logistic, x, y.sigmoid())
     check(lambda x, y: sum(loss(x, y) for loss in plain), x, y)
 

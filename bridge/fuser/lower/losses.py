@@ -214,7 +214,7 @@ def cross_entropy(
     classes, smoothing = _Classes(input, weight, ignore_index), input.number(label_smoothing)
     dim, share = classes.dim, smoothing / classes.count
     scores = _weighted(input.log_softmax(dim), classes.weight)
-    if target.shape == input.shape and "float" in target.node.dtype:
+    if target.shape == input.shape:
         target = target * (1 - smoothing) + share if label_smoothing > 0 else target
         return _reduced(-(scores * target).sum(dim).squeeze(dim), size_average, reduce, reduction)
     indices = classes.indices(target)
