@@ -163,6 +163,12 @@ def prelu(input: Term, weight: Term) -> Term:
     return input.prelu(weight.along(min(1, input.ndim - 1), input.ndim))
 
 
+@composite("logsigmoid")
+def logsigmoid(input: Term) -> Term:
+    """Its layout is not that of the other pointwise ops."""
+    return input.logsigmoid()
+
+
 @composite("softsign")
 def softsign(input: Term) -> Term:
     return input / (input.abs() + 1)

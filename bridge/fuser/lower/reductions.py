@@ -44,6 +44,8 @@ def _prototype(name: str, dims: Shape, keepdim: bool) -> Prototype:
     function = getattr(torch, name if name in _OWN_PROTOTYPES else "sum")
     if name in ("max", "min"):
         return lambda x: function(x, dims[0], keepdim)[0] if len(dims) == 1 else function(x)
+    if name == "prod":
+        return lambda x: x.prod(dims[0], keepdim) if len(dims) == 1 else x.prod()
     if name in ("softmax", "log_softmax"):
         return lambda x: function(x, dims[0] if dims else 0)
     options = {"correction": 0} if name == "var" else {}

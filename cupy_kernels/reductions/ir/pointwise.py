@@ -60,7 +60,7 @@ POINTWISE = {
     "mish": Pointwise("Mish", "input", "F.mish(input)", "mish"),
     "hardswish": Pointwise("Hardswish", "input", "F.hardswish(input)", "hardswish"),
     "hardsigmoid": Pointwise("Hardsigmoid", "input", "F.hardsigmoid(input)", "hardsigmoid"),
-    "logsigmoid": Pointwise("Logsigmoid", "input", "F.logsigmoid(input)", "logsigmoid"),
+    "logsigmoid": Pointwise("Logsigmoid", "input", "F.logsigmoid(input)"),
     "celu": Pointwise("Celu", "x alpha", "F.celu(x, alpha)", numbers=1),
     "prelu": Pointwise("Prelu", "x slope", "x.where(x > 0, x * slope)"),
     "hardshrink": Pointwise("Hardshrink", "x width", "F.hardshrink(x, width)", numbers=1),
