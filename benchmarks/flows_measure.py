@@ -20,8 +20,9 @@ Call = Callable[[], Any]
 Side = Call | str
 
 COMPILE_SECONDS = 150
-_BATCH_SECONDS = 5e-3
-_SIDE_SECONDS = 0.15
+# A side's first calls after another's find the caches cold, which no training loop does.
+_BATCH_SECONDS = 0.04
+_SIDE_SECONDS = 0.25
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 11
 
 

@@ -48,7 +48,7 @@ _FLAGS = [
     )
 ]
 multiply_each = torch._foreach_mul
-unflatten = _C._nn.unflatten_dense_tensors
+flatten, unflatten = _C._nn.flatten_dense_tensors, _C._nn.unflatten_dense_tensors
 addmm_relu = torch._addmm_activation
 
 # Unlike entering a TorchDispatchMode, these set no flags for other threads and import no compiler.

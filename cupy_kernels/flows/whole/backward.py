@@ -60,13 +60,16 @@ class _Writer(LayerWriter):
     def _recompute(self, checkpoint: int) -> None:
         """The features after the layer are known too, so nothing has to be solved for again."""
         network, dim = self.network, self.layout.features
-        both = span(0, 2 * dim)
-        self.assembler.add(Op.RESTORE, 0, both, count=2 * dim, out=0, table=checkpoint)
+        self.assembler.add(Op.RESTORE, 0, span(0, dim), count=dim, out=0, table=checkpoint)
+        if network.solves:
+            after, self.columns = span(self.scratch, dim), self.scratch + dim
+            fields = {"count": dim, "out": self.scratch, "table": checkpoint + dim}
+            self.assembler.add(Op.RESTORE, 0, after, **fields)
         grads = self.layout.mirror + self.layout.first_value
         self.assembler.add(Op.CLEAR, 0, span(grads, network.width), count=network.width, out=grads)
         for value in network.inputs:
             sources = self.layout.sources(self.stage, value)
-            sources[network.done(value, 0) :] += dim
+            sources[network.done(value, 0) :] += self.scratch
             self.gather(value, sources)
         self.hidden(None)
 

@@ -1,12 +1,15 @@
 """Writes the program of a flow's forward kernel."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from .description import Activation, Gate, Indices, Input, Value, operands
-from .instructions import NONE, Assembler, Code, Op, scattered, span
+from .instructions import NONE, STRIP, Assembler, Code, Op, scattered, span
 from .layout import Layout, Stage
+
+MOST_WARPS = 16  # Of a tile. Each needs a column at the end, for its share of the log-det.
 
 
 class Program(NamedTuple):
@@ -108,20 +111,33 @@ class LayerWriter:
         source: int,
         other: int,
     ) -> None:
-        count, depth = weight.shape
         function, place = self.layout.activation(activation)
-        self.assembler.add(
-            op,
-            span(source, depth) | span(other, count),
-            span(out, count),
-            count=count,
-            out=out,
-            in_=source,
-            other=other,
-            depth=depth,
-            function=function,
-            numbers=self.assembler.product(weight, bias, place),
-        )
+        most = 2 * STRIP if self.assembler.is_relaying else max(len(weight), 1)
+        for first in range(0, len(weight), most):
+            part = slice(first, first + most)
+            count, depth = weight[part].shape
+            numbers, biases = self.assembler.product(weight[part], bias[part], place)
+            others = NONE if other == NONE else other + first
+            self.assembler.add(
+                op,
+                span(source, depth) | span(others, count),
+                span(out + first, count),
+                count=count,
+                out=out + first,
+                in_=source,
+                other=others,
+                depth=depth,
+                function=function,
+                numbers=numbers,
+                table=biases,
+            )
+
+    def step(self, step: int, room: int) -> None:
+        """Finish a step's units, and map its targets."""
+        self.hidden(step)
+        for chunk in self.network.chunks(step, room):
+            self.parameters(chunk, step)
+            self.transform(Op.TRANSFORM, chunk, 0, scattered(self.targets[chunk].ravel()))
 
 
 def start(layout: Layout) -> Assembler:
@@ -133,19 +149,17 @@ def start(layout: Layout) -> Assembler:
 
 def forward_program(layout: Layout, most_columns: int) -> Program:
     """Write all layers, within ``most_columns``."""
-    assembler, dim, columns = start(layout), layout.features, layout.mirror
+    assembler, dim, columns = start(layout), layout.features, layout.features + MOST_WARPS
+    room = most_columns - layout.mirror
     for index, stage in enumerate(layout.stages):
         writer, network = LayerWriter(assembler, layout, stage, layout.mirror), stage.network
         for value in network.inputs:
             writer.gather(value, layout.sources(stage, value)[: network.done(value, 0)])
         writer.save(0, dim, index * dim)
-        for step in range(network.steps):
-            writer.hidden(step)
-            for chunk in network.chunks(step, most_columns - layout.mirror):
-                writer.parameters(chunk, step)
-                features, echoes = writer.targets[chunk].T
-                writes = scattered([*features, *(features + dim), *echoes])
-                writer.transform(Op.TRANSFORM, chunk, 0, writes)
+        writer.step(0, room)
+        with assembler.relay() if network.has_small_steps else nullcontext():
+            for step in range(1, network.steps):
+                writer.step(step, room)
         columns = max(columns, writer.columns)
     assembler.add(Op.SAVE, span(0, dim), 0, count=dim, in_=0, table=len(layout.stages) * dim)
     return Program(assembler.finish(), columns)

@@ -35,10 +35,10 @@ class Stage(NamedTuple):
 
 
 class Layout:
-    """The columns are: features, their log-dets, the context, and one conditioner's values.
+    """The columns are: features, the context, and one conditioner's values.
 
-    Backward has the gradients of all these after them. The parameters of one chunk of targets come
-    last. The flow's numbers are its tensors, flattened in turn, and then `constants`.
+    Backward has the gradients of all these after them. Scratch comes last, for the parameters of
+    one chunk of targets. The flow's numbers are its tensors, flattened in turn, then `constants`.
     """
 
     def __init__(self, layers: Sequence[Layer], features: int, context: int) -> None:
@@ -55,10 +55,10 @@ class Layout:
             else:
                 self.slots = self.slots[list(layer.order)]
         conditioned = [stage.network.layer for stage in self.stages]
-        self.first_value = 2 * features + context
+        self.first_value = features + context
         self.mirror = self.first_value + max((s.network.width for s in self.stages), default=0)
         parameters = max((layer.transform.parameters for layer in conditioned), default=0)
-        self.fewest_columns = 2 * self.mirror + parameters
+        self.fewest_columns = 2 * self.mirror + max(parameters, features)
         self.checkpoint_columns = (len(self.stages) + 1) * features
         self.splines = sorted({kind for layer in conditioned if (kind := _kind(layer.transform))})
 
@@ -88,7 +88,7 @@ class Layout:
 
     def sources(self, stage: Stage, value: Input) -> Indices:
         """The column that each sorted unit of an input comes from."""
-        context = 2 * self.features + np.arange(value.context)
+        context = self.features + np.arange(value.context)
         return np.r_[stage.slots[list(value.features)], context][stage.network.units[value]]
 
     def features_and_echoes(self, stage: Stage) -> Indices:

@@ -25,6 +25,7 @@ from .description import (
 _SLOPE_SHOWS = ("relu", "leaky_relu", "elu", "tanh")
 # The parameters of this many targets are made at once, where they take no more columns.
 CHUNK_COLUMNS = 384
+_SMALL_STEP = 32  # Hidden units, in each layer.
 
 
 class Product(NamedTuple):
@@ -59,6 +60,14 @@ class Network:
         self.inputs = [value for value in self.nodes if isinstance(value, Input)]
         if self.solves and sum(value not in self.degrees.early for value in self.inputs) > 1:
             raise ValueError("its conditioner reads the targets in more than one way")
+
+    @property
+    def has_small_steps(self) -> bool:
+        """Whether the average step is too little work to share among warps."""
+        later = [len(self.units[value]) - self.done(value, 0) for value in self.nodes]
+        later_targets = int((self.degrees.targets > 0).sum())
+        units, parameters = max(later, default=0), later_targets * self.layer.transform.parameters
+        return 0 < max(units, parameters / 2, 8 * later_targets) <= _SMALL_STEP * (self.steps - 1)
 
     def done(self, value: Value, step: int) -> int:
         """How many of the value's units are finished after this step."""

@@ -1,4 +1,4 @@
-"""Launch plans for ``flow.cu`` and ``weights.cu``."""
+"""Launch plans for ``flow.cu``, ``weights.cu`` and ``pick.cu``."""
 
 import functools
 from collections.abc import Sequence
@@ -14,13 +14,15 @@ from ..spline import MAX_BINS, MIN_BINS
 from .backward import Backward, backward_program
 from .description import Conditioned, Layer, Spline
 from .forward import Program, forward_program
+from .instructions import RUNNERS
 from .layout import Layout
 
-FLOW, WEIGHTS = Path(__file__).with_name("flow.cu"), Path(__file__).with_name("weights.cu")
+FLOW, WEIGHTS, PICK = [Path(__file__).with_name(f"{n}.cu") for n in ("flow", "weights", "pick")]
 ROWS = 16
 # A larger batch goes through backward in several rounds.
 MAX_TAPE_BYTES = 2**30
 _WEIGHT_THREADS = 128
+_PAGE_BYTES = 1024  # Of shared memory, for instructions.
 
 
 def obstacle(layer: Layer, features: int, context: int, dtype: str, device: Device) -> str:
@@ -32,6 +34,7 @@ def obstacle(layer: Layer, features: int, context: int, dtype: str, device: Devi
         needed = Layout([layer], features, context).fewest_columns * _column_bytes(dtype)
     except ValueError as error:
         return str(error)
+    needed += _PAGE_BYTES
     if needed > device.shared_per_block:
         return (
             f"it is too wide: it needs {-(-needed // 1024)} KiB of shared memory, and the card has "
@@ -48,10 +51,10 @@ class FlowPlans:
     ) -> None:
         self.layout, self._device = Layout(layers, features, context), device
         self._column_bytes = _column_bytes(dtype)
-        self._most_columns = device.shared_per_block // self._column_bytes
+        self._most_columns = (device.shared_per_block - _PAGE_BYTES) // self._column_bytes
         self._build = dtype, dtype == "float32" and device.arch >= 80
         self._splines = ", ".join(self.layout.splines)
-        self._solves = any(stage.network.steps > 1 for stage in self.layout.stages)
+        self._relays = any(stage.network.has_small_steps for stage in self.layout.stages)
 
     @functools.cached_property
     def forward(self) -> Program:
@@ -63,29 +66,60 @@ class FlowPlans:
 
     def forward_plan(self, tiles: int) -> Plan:
         """Plan ``whole_flow_forward`` for so many tiles of `ROWS` rows."""
-        kernel = _flow_kernel(False, self._splines, *self._build)
-        return Plan(kernel, tiles, self._threads(tiles), self.forward.columns * self._column_bytes)
+        return self._plan(False, tiles, self.forward.columns)
 
     def backward_plan(self, tiles: int) -> Plan:
         """Plan ``whole_flow_backward``."""
-        kernel = _flow_kernel(True, self._splines, *self._build)
-        return Plan(kernel, tiles, self._threads(tiles), self.backward.columns * self._column_bytes)
+        return self._plan(True, tiles, self.backward.columns)
 
     def round_tiles(self, tiles: int) -> int:
         """How many tiles one round of backward takes."""
         most = MAX_TAPE_BYTES // max(self.backward.tape_columns * self._column_bytes, 1)
         return min(tiles, max(most, 1))
 
-    def weights_plan(self, tiles: int) -> tuple[Plan, int]:
-        """Plan ``whole_flow_weights`` for a round, and count the shares of its sums."""
-        patches = len(self.backward.patches)
-        shares = max(min(16 * self._device.multiprocessors // patches, tiles // 16), 1)
-        return Plan(_weights_kernel(*self._build), (patches, shares), _WEIGHT_THREADS), shares
+    def shares(self, tiles: int) -> int:
+        """In how many parts the gradient of a weight is summed."""
+        wanted = 16 * self._device.multiprocessors // max(len(self.backward.patches), 1)
+        return max(min(wanted, self.round_tiles(tiles) // 16), 1)
 
-    def _threads(self, tiles: int) -> int:
-        """With few blocks, more warps shorten each. With many, they only repeat work."""
-        is_sparse = tiles <= 2 * self._device.multiprocessors
-        return (256 if is_sparse else 128) // (2 if self._solves else 1)
+    def weights_plan(self, tiles: int) -> Plan:
+        """Plan ``whole_flow_weights``, for each round of a batch of so many tiles."""
+        grid = len(self.backward.patches), self.shares(tiles)
+        return Plan(_weights_kernel(*self._build), grid, _WEIGHT_THREADS)
+
+    def _plan(self, backward: bool, tiles: int, columns: int) -> Plan:
+        relays = self._relays and not backward
+        kernel = _flow_kernel(backward, relays, self._splines, *self._build)
+        most = _most_threads(backward, self._build[0])
+        threads, together = (32 * RUNNERS, 1) if relays else self._block(tiles, columns, most)
+        shared = together * columns * self._column_bytes
+        return Plan(kernel, -(-tiles // together), (threads, together), shared)
+
+    def _block(self, tiles: int, columns: int, most_threads: int) -> tuple[int, int]:
+        """The threads of a tile, and the tiles of a block.
+
+        With few tiles, more warps shorten each. With many, they only repeat each other's work.
+        """
+        each = -(-tiles // self._device.multiprocessors)
+        resident = min(each, self._most_columns // columns, most_threads // 128)
+        threads = 256 if 256 * resident <= most_threads else 128
+        return threads, resident
+
+
+def _most_threads(backward: bool, dtype: str) -> int:
+    """As many as the registers of a multiprocessor serve without spills."""
+    return 256 if dtype == "float64" else 512 if backward else 640
+
+
+@functools.lru_cache(maxsize=1024)
+def pick_plan(count: int, dtype: str) -> Plan:
+    """Plan ``whole_flow_pick`` for so many numbers."""
+    return Plan(_pick_kernel(dtype), -(-count // 1024), 256)
+
+
+@functools.cache
+def _pick_kernel(dtype: str) -> Kernel:
+    return Kernel(PICK, "whole_flow_pick", {"REAL": C_TYPE[dtype]})
 
 
 def _column_bytes(dtype: str) -> int:
@@ -93,14 +127,17 @@ def _column_bytes(dtype: str) -> int:
 
 
 @functools.cache
-def _flow_kernel(backward: bool, splines: str, dtype: str, tensor_cores: bool) -> Kernel:
+def _flow_kernel(
+    backward: bool, relays: bool, splines: str, dtype: str, tensor_cores: bool
+) -> Kernel:
     name = "whole_flow_backward" if backward else "whole_flow_forward"
     defines: dict[str, Define] = {
         "REAL": C_TYPE[dtype],
         "TENSOR_CORES": tensor_cores,
         "SPLINES": splines,
     }
-    return Kernel(FLOW, name, defines | {"BACKWARD": backward})
+    defines |= {"RELAYS": relays, "BACKWARD": backward}
+    return Kernel(FLOW, name, defines | {"MOST_THREADS": _most_threads(backward, dtype)})
 
 
 @functools.cache

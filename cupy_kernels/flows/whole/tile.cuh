@@ -1,7 +1,10 @@
-// A block's 16 rows of the batch, in shared memory, and the instructions that work on them.
+// A tile of 16 rows of the batch, in shared memory, and the instructions that work on it.
 //
-// Each number of a row, be it a feature, a hidden unit or a gradient, has a column. layout.py
-// gives out the columns, and instructions.py marks the instructions that must wait for earlier ones.
+// The tiles of a block lie along its y axis. They keep in step, and so find each other's weights in
+// the L1 cache: a wide flow is otherwise bound by the L2 cache.
+//
+// Each number of a row, be it a feature, a hidden unit or a gradient, has a column. layout.py gives
+// out the columns, and instructions.py marks the instructions that must wait for earlier ones.
 #pragma once
 #include "pack.cuh"
 #include "shared.cuh"
@@ -9,108 +12,128 @@
 
 namespace ck::whole {
 
-constexpr int ROWS = 16;
+constexpr unsigned ROWS = 16, PAGE = 32, LANES = WARP;
 constexpr int NONE = -1;
 
 // The members of `Op` in instructions.py, which says what each reads and writes.
 enum Op : unsigned char {
-  SAVE, GATHER, DENSE, ACTIVATE, SUM, GATE, TRANSFORM,
-  RESTORE, CLEAR, SCATTER, DENSE_BACK, ACTIVATE_BACK, PASS_BACK, GATE_BACK, TRANSFORM_BACK,
+  DENSE, TRANSFORM, GATHER, ACTIVATE, SUM, GATE, SAVE, RELAY,
+  DENSE_BACK, TRANSFORM_BACK, SCATTER, ACTIVATE_BACK, PASS_BACK, GATE_BACK, RESTORE, CLEAR,
 };
 
 struct alignas(16) Instruction {
   Op op;
   bool waits;              // For every instruction before it.
   unsigned char function;  // An activation or a transform.
-  unsigned char flags;
-  int count;           // It makes this many columns,
-  int out, in, other;  // here, out of these.
-  int depth;           // How many columns a product sums over.
-  int table;           // Where its list of columns starts, or its first column on the tape.
-  int numbers;         // Where its weights or constants start.
+  unsigned char flags;     // A transform's; or in a relay, a product's early pairs of slabs.
+  int count;               // It makes this many columns,
+  int out, in, other;      // here, out of these.
+  int depth;               // How many columns a product sums over.
+  int table;               // Where its list of columns starts, or its place on the tape.
+  int numbers;             // Where its weights or constants start.
 };
 
 // Two of every four columns swap the halves of their rows, so that the four columns that a warp
 // reads for the tensor cores lie in different banks.
-__device__ __forceinline__ Real* cell(int column, int row) {
-  return dynamic_shared<Real>() + column * ROWS + (row ^ (column & 2) << 2);
+__device__ __forceinline__ Real* cell(Real* cells, int column, unsigned row) {
+  return cells + (column * ROWS + (row ^ (column & 2) << 2));
 }
 
 // Consecutive columns of one row, as an array.
 struct Cells {
-  int column, row;
+  Real* cells;
+  int column;
+  unsigned row;
 
   // Written so that the compiler sees that every fourth column has the same swap.
   __device__ __forceinline__ Real& operator[](int i) const {
-    return cell(column + (i & 3), row)[(i & ~3) * ROWS];
+    return cell(cells, column + (i & 3), row)[(i & ~3) * int(ROWS)];
   }
-  __device__ __forceinline__ Cells operator+(int i) const { return {column + i, row}; }
+  __device__ __forceinline__ Cells operator+(int i) const { return {cells, column + i, row}; }
 };
 
-// The threads of a block, numbered anew for each instruction. Many instructions occupy only the
-// first warp, and that should not be the same one, on the same scheduler, every time.
+// The threads that run an instruction. A thread's row never changes.
 struct Team {
-  int thread;
+  Real* cells;
+  unsigned thread, threads;
 
-  __device__ __forceinline__ explicit Team(int turn)
-      : thread((threadIdx.x + turn * WARP) & (blockDim.x - 1)) {}
+  // All threads of a tile. The shuffle keeps its address in a register: the compiler would derive
+  // it again and again, each time from a slow special register.
+  __device__ __forceinline__ static Team of_tile(int columns) {
+    const int first = __shfl_sync(ALL_LANES, threadIdx.y * columns * ROWS, 0);
+    return {dynamic_shared<Real>() + first, threadIdx.x, blockDim.x};
+  }
 
-  __device__ __forceinline__ static int row() { return threadIdx.x % ROWS; }
-  __device__ __forceinline__ static Real& at(int column) { return *cell(column, row()); }
+  // Many instructions occupy only the first warp. That should not always be the same one, since it
+  // would share its scheduler with the first warps of other blocks.
+  __device__ __forceinline__ Team rotated(int turn) const {
+    return {cells, (thread + turn * LANES) & (threads - 1), threads};
+  }
+
+  __device__ __forceinline__ unsigned lane() const { return thread % LANES; }
+  __device__ __forceinline__ unsigned row() const { return thread % ROWS; }
+  __device__ __forceinline__ Real& operator[](int column) const {
+    return *cell(cells, column, row());
+  }
+  __device__ __forceinline__ Cells from(int column) const { return {cells, column, row()}; }
 
   // Call f(column) for this thread's share of `count` columns, in its own row.
   template <class F> __device__ __forceinline__ void each(int count, F f) const {
 #pragma unroll 1
-    for (int column = thread / ROWS; column < count; column += blockDim.x / ROWS) f(column);
+    for (int column = thread / ROWS; column < count; column += threads / ROWS) f(column);
   }
 
   // Call f(column, row) for this thread's share of the columns' groups of four rows.
   template <class F> __device__ __forceinline__ void each_four(int count, F f) const {
 #pragma unroll 2
-    for (int column = thread / 4; column < count; column += blockDim.x / 4) {
-      f(column, thread % 4 * 4);
-    }
+    for (int column = thread / 4; column < count; column += threads / 4) f(column, thread % 4 * 4);
   }
 };
 
-// Call f(instruction, team) for each instruction. The next is fetched while this one runs, so the
-// program has one more at its end.
-template <class F> __device__ __forceinline__ void run(const int* program, int length, F f) {
-  const Instruction* instructions = reinterpret_cast<const Instruction*>(program);
-  Instruction next = instructions[0];
-  __syncthreads();
+// Call f(instruction, team) for each instruction. They come into shared memory a page at a time.
+template <class F>
+__device__ __forceinline__ void run(Team block, const Instruction* program, unsigned length, F f) {
+  __shared__ Instruction page[PAGE];
 #pragma unroll 1
-  for (int turn = 0; turn < length; ++turn) {
-    const Instruction now = next;
-    next = instructions[turn + 1];
-    if (now.waits) __syncthreads();
-    f(now, Team(turn));
+  for (unsigned first = 0; first < length; first += PAGE) {
+    const unsigned count = min(PAGE, length - first);
+    __syncthreads();
+    if (threadIdx.y == 0 && block.thread < count) page[block.thread] = program[first + block.thread];
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned turn = 0; turn < count; ++turn) {
+      const Instruction now = page[turn];
+      if (now.waits) __syncthreads();
+      f(now, block.rotated(turn));
+    }
   }
   __syncthreads();
 }
 
-// Copy columns to the block's part of a tape. Rows past the batch's end become zeros.
-__device__ __forceinline__ void save(const Instruction& i, Team team, Real* tape, int rows) {
-  team.each_four(i.count, [&](int column, int row) {
+// Copy columns to the tile's part of a tape. Rows past the batch's end become zeros.
+__device__ __forceinline__ void save(const Instruction& i, Team team, Real* tape, unsigned rows) {
+  team.each_four(i.count, [&](int column, unsigned row) {
     Real values[4];
-    load<4>(cell(i.in + column, row), values);
+    load<4>(cell(team.cells, i.in + column, row), values);
 #pragma unroll
     for (int r = 0; r < 4; ++r) values[r] = row + r < rows ? values[r] : Real(0);
-    store<4>(tape + (i.table + column) * ROWS + row, values);
+    store<4>(tape + ((i.table + column) * ROWS + row), values);
   });
 }
 
 __device__ __forceinline__ void restore(const Instruction& i, Team team, const Real* tape) {
-  team.each_four(i.count, [&](int column, int row) {
+  team.each_four(i.count, [&](int column, unsigned row) {
     Real values[4];
-    load<4>(tape + (i.table + column) * ROWS + row, values);
-    store<4>(cell(i.out + column, row), values);
+    load<4>(tape + ((i.table + column) * ROWS + row), values);
+    store<4>(cell(team.cells, i.out + column, row), values);
   });
 }
 
 __device__ __forceinline__ void clear(const Instruction& i, Team team) {
   const Real zeros[4] = {};
-  team.each_four(i.count, [&](int column, int row) { store<4>(cell(i.out + column, row), zeros); });
+  team.each_four(i.count, [&](int column, unsigned row) {
+    store<4>(cell(team.cells, i.out + column, row), zeros);
+  });
 }
 
 }  // namespace ck::whole
