@@ -78,7 +78,7 @@ class FlowOp(Op):
         run(
             self._flow.forward_plan(_tiles(x)),
             *(strided(x), strided(context), self._layout.context, _picked(numbers, picks)),
-            *(instructions, program.code.length, tables, program.columns),
+            *(instructions, program.code.length, tables),
             *(y, log_det, checkpoints, self._layout.checkpoint_columns, *options),
         )
 
@@ -101,13 +101,12 @@ class FlowOp(Op):
             tape = x.new_empty(each, program.tape_columns, ROWS)
         for first in range(0, tiles, each):
             count = min(each, tiles - first)
-            rows = first * ROWS, min((first + count) * ROWS, x.shape[0])
             run(
                 flow.backward_plan(count),
                 *(*map(strided, (*grads, context)), layout.context, weights),
-                *(instructions, program.code.length, tables, program.columns),
+                *(instructions, program.code.length, tables),
                 *(checkpoints, layout.checkpoint_columns, tape, program.tape_columns),
-                *(grad_x, grad_context, layout.mirror, *rows, *options),
+                *(grad_x, grad_context, layout.mirror, first * ROWS, *options),
             )
             if tape is not None:
                 arguments = tape, count, program.tape_columns, patches, places

@@ -16,10 +16,36 @@ constexpr int STRIP = 8, SLAB = 16, FRAGMENT = STRIP * SLAB;
 // Each `multiply` calls wait() once, before it reads any input from `early` on. That is a multiple
 // of two slabs.
 #if TENSOR_CORES
-// Adds a slab, of which this lane has inputs only if they lie fewer than `left` past its first.
+// Starts to load a slab of each strip, here and now. To save registers, the compiler would move a
+// load of read-only memory down to its use, and the warp would wait out the whole delay.
 template <int STRIPS>
+__device__ __forceinline__ void fetch_slab(const float* weights, int pitch, float (&b)[STRIPS][4]) {
+#ifdef CK_EMULATOR
+  for (int s = 0; s < STRIPS; ++s) load<4>(weights + s * pitch, b[s]);
+#else
+#pragma unroll
+  for (int s = 0; s < STRIPS; ++s) {
+    asm volatile("ld.global.ca.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(b[s][0]), "=f"(b[s][1]), "=f"(b[s][2]), "=f"(b[s][3])
+                 : "l"(weights + s * pitch)
+                 : "memory");
+  }
+  __syncwarp();  // Keeps these loads above those from shared memory.
+#endif
+}
+
+// Adds a slab, of which this lane has inputs only if they lie fewer than `left` past its first.
+// refill() may replace the weights `b`.
+template <int STRIPS, class Refill>
 __device__ __forceinline__ void add_slab(const float* inputs, int left, const float (&b)[STRIPS][4],
-                                         float (&large)[STRIPS][4], float (&small)[2][4]) {
+                                         float (&large)[STRIPS][4], float (&small)[2][4],
+                                         Refill refill) {
+  mma::Tf32::B weights[STRIPS][2];
+#pragma unroll
+  for (int n = 0; n < 2 * STRIPS; ++n) {
+    weights[n / 2][n % 2] = mma::Tf32::B::decode(b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+  }
+  refill();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float a[4] = {};
@@ -28,9 +54,8 @@ __device__ __forceinline__ void add_slab(const float* inputs, int left, const fl
     const auto parts = mma::Tf32::A::of(a);
 #pragma unroll
     for (int s = 0; s < STRIPS; ++s) {
-      const auto weight = mma::Tf32::B::decode(b[s][2 * half], b[s][2 * half + 1]);
       // One strip alternates between two sums, so that a step need not await the last.
-      mma::Tf32::add_product(parts, weight, large[s], small[STRIPS == 1 ? half : s]);
+      mma::Tf32::add_product(parts, weights[s][half], large[s], small[STRIPS == 1 ? half : s]);
     }
   }
 }
@@ -39,29 +64,26 @@ __device__ __forceinline__ void add_slab(const float* inputs, int left, const fl
 template <int STRIPS, class Wait>
 __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const float* weights,
                                          int pitch, float* sums, int early, Wait wait) {
-  const int t = warp.lane() % 4;
-  const float* inputs = cell(warp.cells, i.in + t, warp.lane() / 4 * 2);
+  const int t = warp.lane % 4;
+  const float* inputs = cell(warp.cells, i.in + t, warp.lane / 4 * 2);
   float large[STRIPS][4] = {}, small[2][4] = {}, even[STRIPS][4], odd[STRIPS][4];
-  const auto fetch = [&](int slab, float (&b)[STRIPS][4]) {
-#pragma unroll
-    for (int s = 0; s < STRIPS; ++s) load<4>(weights + s * pitch + slab * FRAGMENT, b[s]);
-  };
-  weights += 4 * warp.lane();
+  const auto fetch = [&](int slab, auto& b) { fetch_slab(weights + slab * FRAGMENT, pitch, b); };
+  weights += 4 * warp.lane;
   fetch(0, even), fetch(1, odd);  // Past a product's end lie other numbers, which go unused.
   int left = i.depth;
 #pragma unroll 1
   for (; left > 2 * SLAB; left -= 2 * SLAB) {
     if (i.depth - left == early) wait();
-    add_slab(inputs, SLAB, even, large, small), fetch(2, even);
-    add_slab(inputs + SLAB * ROWS, SLAB, odd, large, small), fetch(3, odd);
+    add_slab(inputs, SLAB, even, large, small, [&] { fetch(2, even); });
+    add_slab(inputs + SLAB * ROWS, SLAB, odd, large, small, [&] { fetch(3, odd); });
     inputs += 2 * SLAB * ROWS, weights += 2 * FRAGMENT;
   }
   if (i.depth - left == early) wait();
   if (left > SLAB) {
-    add_slab(inputs, SLAB, even, large, small);
-    add_slab(inputs + SLAB * ROWS, left - SLAB - t, odd, large, small);
+    add_slab(inputs, SLAB, even, large, small, [] {});
+    add_slab(inputs + SLAB * ROWS, left - SLAB - t, odd, large, small, [] {});
   } else if (left > 0) {
-    add_slab(inputs, left - t, even, large, small);
+    add_slab(inputs, left - t, even, large, small, [] {});
   }
 #pragma unroll
   for (int n = 0; n < 4 * STRIPS; ++n) {
@@ -74,7 +96,7 @@ __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const 
 template <int STRIPS, class Wait>
 __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const Real* weights,
                                          int pitch, Real* sums, int early, Wait wait) {
-  weights += warp.lane() % 4 * 32;
+  weights += warp.lane % 4 * 32;
   if (i.depth == 0) wait();
 #pragma unroll 1
   for (int first = 0; first < i.depth; first += SLAB, weights += FRAGMENT) {
@@ -91,7 +113,7 @@ __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const 
       for (int quarter = 0; quarter < 4; ++quarter) {
         const int k = first + t + 4 * quarter;
         Real a[2] = {};
-        if (k < i.depth) load<2>(cell(warp.cells, i.in + k, warp.lane() / 4 * 2), a);
+        if (k < i.depth) load<2>(cell(warp.cells, i.in + k, warp.lane / 4 * 2), a);
 #pragma unroll
         for (int n = 0; n < 4 * STRIPS; ++n) partial[n] += a[n % 2] * b[n / 2][quarter];
       }
@@ -107,8 +129,8 @@ __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const 
 template <bool BACK, int STRIPS, class Wait>
 __device__ __forceinline__ void make_strips(const Instruction& i, Team warp, const Real* weights,
                                             int strip, int early, Wait wait) {
-  const unsigned row = warp.lane() / 4 * 2;
-  const int first = strip * STRIP + warp.lane() % 4;
+  const unsigned row = warp.lane / 4 * 2;
+  const int first = strip * STRIP + warp.lane % 4;
   const int pitch = (i.depth + SLAB - 1 & -SLAB) * STRIP;
   const Real* biases = weights + (i.table + first);
   const Real number = weights[i.table - 1];
@@ -142,9 +164,9 @@ __device__ __forceinline__ void make_strips(const Instruction& i, Team warp, con
 // Two strips share the work of reading the inputs, which pays once every warp has one.
 template <bool BACK>
 __device__ __forceinline__ void dense(const Instruction& i, Team block, const Real* weights) {
-  const int warps = block.threads / LANES, share = i.count > warps * STRIP ? 2 : 1;
+  const int warps = block.warps, share = i.count > warps * STRIP ? 2 : 1;
 #pragma unroll 1
-  for (int strip = block.thread / LANES * share; strip * STRIP < i.count; strip += warps * share) {
+  for (int strip = block.warp * share; strip * STRIP < i.count; strip += warps * share) {
     if (share == 2 && (strip + 1) * STRIP < i.count) {
       make_strips<BACK, 2>(i, block, weights, strip, 0, [] {});
     } else {

@@ -15,13 +15,6 @@ using namespace ck;
 using namespace ck::whole;
 using Rows = View<const Real, 2>;
 
-__device__ __forceinline__ i64 tile_index() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
-
-// How many of a tile's rows lie before `end`. A tile that has none still meets every barrier.
-__device__ __forceinline__ unsigned rows_before(i64 end, i64 first_row) {
-  return max(min(end - first_row, i64(ROWS)), i64(0));
-}
-
 // Copy this thread's row of `from` to the columns from `first` on.
 __device__ __forceinline__ void read_rows(Team team, Rows from, i64 row, int count, int first) {
   team.each(count, [&](int column) {
@@ -55,11 +48,11 @@ __device__ __forceinline__ void transform(const Instruction& i, Team team, const
     const auto columns_of = [&](int j) {
       return reinterpret_cast<const int2*>(table)[min(j, i.count - 1)];
     };
-    int2 next = columns_of(team.thread / ROWS);
+    int2 next = columns_of(team.thread() / ROWS);
     wait();
     team.each(i.count, [&](int j) {
       const int feature = next.x, echo = next.y;
-      next = columns_of(j + team.threads / ROWS);
+      next = columns_of(j + 2 * team.warps);
       const Mapped<Real> mapped = map.forward(team[feature], team.from(i.in + j * map.parameters));
       team[feature] = mapped.value;
       if (echo != NONE) team[echo] = mapped.value;
@@ -72,13 +65,13 @@ __device__ __forceinline__ void transform(const Instruction& i, Team team, const
 // they get the features before each layer and after the last, `tape_columns` for each tile.
 extern "C" __global__ __launch_bounds__(MOST_THREADS) void whole_flow_forward(
     Rows x, Rows context, int context_size, const Real* __restrict__ weights,
-    const int* __restrict__ program, int length, const int* __restrict__ tables, int columns,
+    const int* __restrict__ program, int length, const int* __restrict__ tables,
     Real* y, Real* log_det, Real* checkpoints, int tape_columns, bool density) {
-  const Team team = Team::of_tile(columns);
+  const Team team = Team::block();
   const auto* instructions = reinterpret_cast<const Instruction*>(program);
   const int dim = x.shape[1];
-  const i64 first_row = tile_index() * ROWS, row = first_row + team.row();
-  const unsigned rows = rows_before(x.shape[0], first_row);
+  const i64 first_row = i64(blockIdx.x) * ROWS, row = first_row + team.row();
+  const unsigned rows = min(x.shape[0] - first_row, i64(ROWS));
   read_rows(team, x, row, dim, 0);
   read_rows(team, context, row, context_size, dim);
 
@@ -101,7 +94,7 @@ extern "C" __global__ __launch_bounds__(MOST_THREADS) void whole_flow_forward(
           compute(i, warp, tables + i.table, weights + i.numbers);
         }
       });
-    } else if (checkpoints && rows) {
+    } else if (checkpoints) {
       save(i, team, checkpoints + first_row * tape_columns, rows);
     }
   });
@@ -113,11 +106,11 @@ extern "C" __global__ __launch_bounds__(MOST_THREADS) void whole_flow_forward(
   });
   // The program is done with the columns after the features, and there is one for each warp.
   total += __shfl_xor_sync(ALL_LANES, total, ROWS);
-  if (team.lane() < ROWS) team[dim + team.thread / LANES] = total;
+  if (team.lane < ROWS) team[dim + team.warp] = total;
   __syncthreads();
-  if (team.thread < rows) {
+  if (team.thread() < rows) {
 #pragma unroll 1
-    for (int warp = 1; warp < team.threads / LANES; ++warp) total += team[dim + warp];
+    for (int warp = 1; warp < team.warps; ++warp) total += team[dim + warp];
     log_det[row] = total;
   }
 }
@@ -146,22 +139,22 @@ __device__ __forceinline__ void pass_back(const Instruction& i, Team team, const
   });
 }
 
-// Takes the rows from `start` to `end` through the layers from the last, and computes each one's
+// Takes the rows from `start` on through the layers from the last, and computes each one's
 // conditioner again from its checkpoint. If there is a `tape`, it gets what weights.cu needs.
 extern "C" __global__ __launch_bounds__(MOST_THREADS) void whole_flow_backward(
     Rows grad_y, View<const Real, 1> grad_log_det, Rows context, int context_size,
     const Real* __restrict__ weights, const int* __restrict__ program, int length,
-    const int* __restrict__ tables, int columns, const Real* __restrict__ checkpoints,
+    const int* __restrict__ tables, const Real* __restrict__ checkpoints,
     int checkpoint_columns, Real* tape, int tape_columns, Real* grad_x, Real* grad_context,
-    int mirror, i64 start, i64 end, bool density) {
-  const Team team = Team::of_tile(columns);
+    int mirror, i64 start, bool density) {
+  const Team team = Team::block();
   const auto* instructions = reinterpret_cast<const Instruction*>(program);
   const int dim = grad_y.shape[1];
-  const i64 first_row = start + tile_index() * ROWS, row = first_row + team.row();
-  const unsigned rows = rows_before(end, first_row);
+  const i64 first_row = start + i64(blockIdx.x) * ROWS, row = first_row + team.row();
+  const unsigned rows = min(grad_y.shape[0] - first_row, i64(ROWS));
   const bool exists = team.row() < rows;
   const Real grad_row = exists ? grad_log_det(row) : Real(0);
-  if (rows) checkpoints += first_row * checkpoint_columns;
+  checkpoints += first_row * checkpoint_columns;
   read_rows(team, context, row, context_size, dim);
   team.each(context_size, [&](int column) { team[mirror + dim + column] = 0; });
   team.each(dim, [&](int column) {
@@ -191,7 +184,7 @@ extern "C" __global__ __launch_bounds__(MOST_THREADS) void whole_flow_backward(
         });
       });
     } else if (i.op == SAVE) {
-      if (tape && rows) save(i, team, tape + (first_row - start) * tape_columns, rows);
+      if (tape) save(i, team, tape + (first_row - start) * tape_columns, rows);
     } else if (i.op == RESTORE) {
       restore(i, team, checkpoints);
     } else if (i.op == CLEAR) {

@@ -90,20 +90,14 @@ class FlowPlans:
     def _plan(self, backward: bool, tiles: int, columns: int) -> Plan:
         relays = self._relays and not backward
         kernel = _flow_kernel(backward, relays, self._splines, *self._build)
-        most = _most_threads(backward, self._build[0])
-        threads, together = (32 * RUNNERS, 1) if relays else self._block(tiles, columns, most)
-        shared = together * columns * self._column_bytes
-        return Plan(kernel, -(-tiles // together), (threads, together), shared)
+        threads = 32 * RUNNERS if relays else self._threads(tiles, columns)
+        threads = min(threads, _most_threads(backward, self._build[0]))
+        return Plan(kernel, tiles, threads, columns * self._column_bytes)
 
-    def _block(self, tiles: int, columns: int, most_threads: int) -> tuple[int, int]:
-        """The threads of a tile, and the tiles of a block.
-
-        With few tiles, more warps shorten each. With many, they only repeat each other's work.
-        """
-        each = -(-tiles // self._device.multiprocessors)
-        resident = min(each, self._most_columns // columns, most_threads // 128)
-        threads = 256 if 256 * resident <= most_threads else 128
-        return threads, resident
+    def _threads(self, tiles: int, columns: int) -> int:
+        """With few blocks at once, more warps shorten each. With many, they repeat each other."""
+        blocks = min(-(-tiles // self._device.multiprocessors), self._most_columns // columns)
+        return 512 if blocks == 1 else 256 if blocks <= 3 else 128
 
 
 def _most_threads(backward: bool, dtype: str) -> int:

@@ -46,12 +46,12 @@ struct Baton {
 // Call f(instruction, warp, wait) for each instruction. f calls wait() once, with its whole warp.
 template <class F>
 __device__ __forceinline__ void relay(Team block, const Instruction* program, unsigned turns, F f) {
-  Baton baton = {block.thread / LANES};
+  Baton baton = {block.warp};
   if (baton.warp == RUNNERS - 1) baton.pass();
 #pragma unroll 1
   for (unsigned turn = baton.warp; turn < turns; turn += RUNNERS) {
     const Instruction now = program[turn];
-    f(now, Team{block.cells, block.lane(), LANES}, [&] { baton.take(turn); });
+    f(now, Team{block.cells, block.lane, 0, 1}, [&] { baton.take(turn); });
     __syncwarp();
     baton.pass();
   }

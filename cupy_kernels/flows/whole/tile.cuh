@@ -1,7 +1,4 @@
-// A tile of 16 rows of the batch, in shared memory, and the instructions that work on it.
-//
-// The tiles of a block lie along its y axis. They keep in step, and so find each other's weights in
-// the L1 cache: a wide flow is otherwise bound by the L2 cache.
+// A block's tile of 16 rows, in shared memory, and the instructions that work on it.
 //
 // Each number of a row, be it a feature, a hidden unit or a gradient, has a column. layout.py gives
 // out the columns, and instructions.py marks the instructions that must wait for earlier ones.
@@ -55,23 +52,24 @@ struct Cells {
 // The threads that run an instruction. A thread's row never changes.
 struct Team {
   Real* cells;
-  unsigned thread, threads;
+  unsigned lane, warp, warps;
 
-  // All threads of a tile. The shuffle keeps its address in a register: the compiler would derive
-  // it again and again, each time from a slow special register.
-  __device__ __forceinline__ static Team of_tile(int columns) {
-    const int first = __shfl_sync(ALL_LANES, threadIdx.y * columns * ROWS, 0);
-    return {dynamic_shared<Real>() + first, threadIdx.x, blockDim.x};
+  // The shuffle tells the compiler that a warp's lanes branch alike. It also keeps the address in
+  // a register, which would else be derived again and again, each time from a slow special one.
+  __device__ __forceinline__ static Team block() {
+    const unsigned first = __shfl_sync(ALL_LANES, threadIdx.x, 0);
+    return {dynamic_shared<Real>() + first % LANES, threadIdx.x % LANES, first / LANES,
+            blockDim.x / LANES};
   }
 
   // Many instructions occupy only the first warp. That should not always be the same one, since it
   // would share its scheduler with the first warps of other blocks.
   __device__ __forceinline__ Team rotated(int turn) const {
-    return {cells, (thread + turn * LANES) & (threads - 1), threads};
+    return {cells, lane, (warp + turn) & (warps - 1), warps};
   }
 
-  __device__ __forceinline__ unsigned lane() const { return thread % LANES; }
-  __device__ __forceinline__ unsigned row() const { return thread % ROWS; }
+  __device__ __forceinline__ unsigned thread() const { return warp * LANES + lane; }
+  __device__ __forceinline__ unsigned row() const { return lane % ROWS; }
   __device__ __forceinline__ Real& operator[](int column) const {
     return *cell(cells, column, row());
   }
@@ -80,13 +78,13 @@ struct Team {
   // Call f(column) for this thread's share of `count` columns, in its own row.
   template <class F> __device__ __forceinline__ void each(int count, F f) const {
 #pragma unroll 1
-    for (int column = thread / ROWS; column < count; column += threads / ROWS) f(column);
+    for (int column = thread() / ROWS; column < count; column += 2 * warps) f(column);
   }
 
   // Call f(column, row) for this thread's share of the columns' groups of four rows.
   template <class F> __device__ __forceinline__ void each_four(int count, F f) const {
 #pragma unroll 2
-    for (int column = thread / 4; column < count; column += threads / 4) f(column, thread % 4 * 4);
+    for (int column = thread() / 4; column < count; column += 8 * warps) f(column, lane % 4 * 4);
   }
 };
 
@@ -98,7 +96,7 @@ __device__ __forceinline__ void run(Team block, const Instruction* program, unsi
   for (unsigned first = 0; first < length; first += PAGE) {
     const unsigned count = min(PAGE, length - first);
     __syncthreads();
-    if (threadIdx.y == 0 && block.thread < count) page[block.thread] = program[first + block.thread];
+    if (block.thread() < count) page[block.lane] = program[first + block.lane];
     __syncthreads();
 #pragma unroll 1
     for (unsigned turn = 0; turn < count; ++turn) {

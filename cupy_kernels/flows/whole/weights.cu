@@ -17,37 +17,39 @@ struct alignas(16) Patch {
   int grads, outputs, values, inputs;
 };
 
-// Four rows of a column of the patch's gradients, or of its values.
-__device__ __forceinline__ void read_grads(const Real* tile, Patch patch, int n, Real (&to)[4]) {
-  to[0] = to[1] = to[2] = to[3] = 0;
-  if (n < patch.outputs) load<4>(tile + (patch.grads + n) * ROWS, to);
-}
-__device__ __forceinline__ void read_values(const Real* tile, Patch patch, int k, Real (&to)[4]) {
-  to[0] = to[1] = to[2] = to[3] = 1;
-  if (k < patch.inputs) load<4>(tile + (patch.values + k) * ROWS, to);
-}
-
+// Each `add_tiles` takes `count` tiles that lie `stride` apart.
 #if TENSOR_CORES
 // The sum runs over rows, in any order: so a lane takes four that lie side by side.
-__device__ __forceinline__ void add_tile(const float* tile, Patch patch, float (&sums)[8][4]) {
-  const int g = threadIdx.x % WARP / 4;
-  tile += threadIdx.x % 4 * 4;
-  float grads[4][4], values[4][4];
+__device__ __forceinline__ void add_tiles(const float* tile, int count, i64 stride, Patch patch,
+                                          float (&sums)[8][4]) {
+  const int lane = threadIdx.x % WARP, g = lane / 4;
+  const float* next_grads = tile + (patch.grads * ROWS + 4 * lane);
+  const float* next_values = tile + (patch.values * ROWS + 4 * lane);
+  float grads[4][4] = {}, values[4][4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    read_grads(tile, patch, g + 8 * i, grads[i]);
-    read_values(tile, patch, g + 8 * i, values[i]);
-  }
+  for (int i = 0; i < 16; ++i) values[i / 4][i % 4] = 1;
+  // A tile is read at the end of the turn before, so that all its loads are under way at once.
+  const auto read = [&] {
 #pragma unroll
-  for (int r = 0; r < 4; r += 2) {
+    for (int i = 0; i < 4; ++i) {
+      if (count > 0 && g + 8 * i < patch.outputs) load<4>(next_grads + 8 * i * ROWS, grads[i]);
+      if (count > 0 && g + 8 * i < patch.inputs) load<4>(next_values + 8 * i * ROWS, values[i]);
+    }
+    next_grads += stride, next_values += stride;
+  };
+#pragma unroll 1
+  for (read(); count-- > 0; read()) {
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const float *upper = grads[2 * m], *lower = grads[2 * m + 1];
-      const auto a = mma::Tf32::A::of({upper[r], lower[r], upper[r + 1], lower[r + 1]});
+    for (int r = 0; r < 4; r += 2) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto b = mma::Tf32::B::decode(values[i][r], values[i][r + 1]);
-        mma::Tf32::add_product(a, b, sums[4 * m + i]);
+      for (int m = 0; m < 2; ++m) {
+        const float *upper = grads[2 * m], *lower = grads[2 * m + 1];
+        const auto a = mma::Tf32::A::of({upper[r], lower[r], upper[r + 1], lower[r + 1]});
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const auto b = mma::Tf32::B::decode(values[i][r], values[i][r + 1]);
+          mma::Tf32::add_product(a, b, sums[4 * m + i]);
+        }
       }
     }
   }
@@ -63,14 +65,18 @@ __device__ __forceinline__ int2 position(int i, int d) {
   return {4 * i + d, int(threadIdx.x % WARP)};
 }
 
-__device__ __forceinline__ void add_tile(const Real* tile, Patch patch, Real (&sums)[8][4]) {
+__device__ __forceinline__ void add_tiles(const Real* tile, int count, i64 stride, Patch patch,
+                                          Real (&sums)[8][4]) {
+  const int k = threadIdx.x % WARP;
 #pragma unroll 1
-  for (int row = 0; row < ROWS; row += 4) {
-    Real g[4], v[4];
-    read_values(tile + row, patch, threadIdx.x % WARP, v);
+  for (int quarter = 0; quarter < 4 * count; ++quarter) {
+    const Real* rows = tile + quarter / 4 * stride + quarter % 4 * 4;
+    Real v[4] = {1, 1, 1, 1};
+    if (k < patch.inputs) load<4>(rows + (patch.values + k) * ROWS, v);
 #pragma unroll
     for (int n = 0; n < PATCH; ++n) {
-      read_grads(tile + row, patch, n, g);
+      Real g[4] = {};
+      if (n < patch.outputs) load<4>(rows + (patch.grads + n) * ROWS, g);
       sums[n / 4][n % 4] += g[0] * v[0] + g[1] * v[1] + g[2] * v[2] + g[3] * v[3];
     }
   }
@@ -84,11 +90,12 @@ extern "C" __global__ __launch_bounds__(WARPS * WARP) void whole_flow_weights(
     const int* __restrict__ places, Real* gradients, i64 size) {
   __shared__ Real shares[WARPS][PATCH][PATCH + 1];
   const Patch patch = reinterpret_cast<const Patch*>(patches)[blockIdx.x];
-  const int warp = threadIdx.x / WARP;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
   Real sums[8][4] = {};
-  for (int tile = blockIdx.y * WARPS + warp; tile < tiles; tile += gridDim.y * WARPS) {
-    add_tile(tape + i64(tile) * tape_columns * ROWS, patch, sums);
-  }
+  const int first = blockIdx.y * WARPS + warp, all_warps = gridDim.y * WARPS;
+  const i64 tile_size = i64(tape_columns) * ROWS;
+  add_tiles(tape + first * tile_size, ceil_div(tiles - first, all_warps), all_warps * tile_size,
+            patch, sums);
 #pragma unroll
   for (int i = 0; i < PATCH; ++i) {
     const int2 at = position(i / 4, i % 4);
