@@ -229,7 +229,7 @@ class Training:
 
 def npe_case(setup: Setup) -> Callable[[], Row]:
     """The whole of ``NPE.train`` with a MAF, for each batch that it trains on."""
-    build, batches = builder("maf", setup), setup.size(18, 2)
+    build, batches = builder("maf", setup), setup.size(36, 2)
     data = simulate(math.ceil(batches * BATCH / TRAINING_SHARE))
     moved = data[0].to(setup.device), data[1].to(setup.device)
 

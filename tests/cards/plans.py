@@ -13,11 +13,14 @@ from cupy_kernels.flows import (
     spline,
     sylvester,
 )
+from cupy_kernels.flows.whole import plan as whole
+from cupy_kernels.flows.whole.description import inverse_of
 from cupy_kernels.reductions.emit.plan import Layout, plan_chain
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.gradient import differentiate
 from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
 from cupy_kernels.runtime.kernel import Plan
+from tests.described import ZUKO_SPLINE, Described
 
 DTYPES = ("float32", "bfloat16", "float64")
 ROWS = (1, 1_000_003)
@@ -60,6 +63,20 @@ def elementwise_plans(card):
         layer = coupling.Coupling(shape, 1, 1, 1, bins, dtype, dtype, True, False, settings)
         for launches in (spline.plan(alone, card), coupling.plan(layer, card)):
             yield from (launches.forward, launches.backward)
+
+
+def whole_flow_plans(card):
+    """Of each size the widest conditioner that the card takes, and a narrow one."""
+    for dim, dtype in itertools.product((2, 40), ("float32", "float64")):
+        flows = (Described(dim, 3).made(ZUKO_SPLINE, [width]) for width in range(1700, 0, -75))
+        fitting = (f for f in flows if not whole.obstacle(*f.layers, dim, 3, dtype, card))
+        for flow in (next(fitting), Described(dim, 3).made(ZUKO_SPLINE, [8])):
+            for layers in (flow.layers, inverse_of(flow.layers)):
+                plans = whole.FlowPlans(layers, dim, 3, dtype, card)
+                for tiles in ROWS:
+                    yield from (plans.forward_plan(tiles), plans.backward_plan(tiles))
+                    yield plans.weights_plan(tiles)
+                yield whole.pick_plan(len(plans.forward.code.picks), dtype)
 
 
 def pose_plans(card):
@@ -109,6 +126,7 @@ PLANNERS = [
     row_group_plans,
     sylvester_plans,
     elementwise_plans,
+    whole_flow_plans,
     pose_plans,
     chain_plans,
 ]

@@ -74,7 +74,7 @@ def test_a_mixed_flow_is_one_kernel_and_the_same_as_its_layers(device, normalizi
     for call in (lambda: flow.log_prob(x, context), lambda: flow.sample(3, context)):
         with bridge.trace() as launches:
             call()
-        assert len(launches) == 1
+        assert [launch.name for launch in launches] == ["whole_flow_pick", "whole_flow_forward"]
 
 
 class Doubled(LULinear):
@@ -222,7 +222,7 @@ def test_act_norm_standardises_its_first_batch_and_no_later_one(device, normaliz
     torch.testing.assert_close(z.var(0, correction=0), torch.ones_like(z[0]))
     with bridge.trace() as launches:
         flow.log_prob(2 * x)
-    assert len(launches) == 1
+    assert [launch.name for launch in launches] == ["whole_flow_pick", "whole_flow_forward"]
     torch.testing.assert_close(flow.log_prob(x), first)
 
 

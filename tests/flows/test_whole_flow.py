@@ -1,10 +1,12 @@
 """The whole-flow kernels against the formula of their description."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from described import NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
-from support import unless_held
+from support import ROOT, unless_held
 
 import bridge
 from bridge.ops.flow_description import ACTIVATIONS, Affine, Wrap, inverse_of
@@ -13,6 +15,7 @@ from cupy_kernels.flows.whole import plan
 from cupy_kernels.flows.whole.degrees import degrees_of
 from cupy_kernels.flows.whole.instructions import Op
 
+LIMITS = (ROOT / "docs" / "limits.md").read_text()
 gpu = pytest.mark.gpu
 both_ways = pytest.mark.parametrize("inverse", [False, True])
 SCALES = [
@@ -208,6 +211,19 @@ def test_obstacles_name_their_cause():
     assert "context of size 2" in why(Described(4, 2).made(ZUKO_AFFINE).layers, 4)
     with bridge.emulate(card="T4"):
         assert "KiB of shared memory, and the card has 64" in why(wide, 4)
+
+
+@pytest.mark.parametrize(
+    "line", re.findall(r"^\| ([A-Z]+ ?\d+)\D.*?([\d,]+) \| (\d+) \|$", LIMITS, re.M)
+)
+def test_the_documented_widths(line):
+    card, *widths = line
+    for dtype, most in zip((torch.float32, torch.float64), widths, strict=True):
+        hidden = int(most.replace(",", "")) - 2 * 4
+        flows = [Described(4).made(ZUKO_AFFINE, [width]) for width in (hidden, hidden + 1)]
+        with bridge.emulate(card=card.replace(" ", "")):
+            refused = [bool(obstacle(*f.layers, 4, 0, dtype, torch.device("cpu"))) for f in flows]
+        assert refused == [False, True]
 
 
 def test_bad_tensors_are_refused(device):

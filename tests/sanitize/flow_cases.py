@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 import models
+from bridge.ops.flow_description import Affine, Wrap
 from models import functional
+from tests.described import NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
 from tests.sanitize.tensors import BFLOAT, DOUBLE, FLOAT, HALF, both_ways, draw, label
 
 
@@ -89,7 +91,29 @@ def coupling(shape, mask_shape, bins, convention, dtype, weights, inverse, devic
     both_ways(flow.inverse if inverse else flow, x, parameters)
 
 
+WHOLE_FLOWS = {
+    "masked": lambda: Described(7, 3).made(ZUKO_AFFINE, (90, 41), "tanh").permuted().lu(),
+    "residual": lambda: Described(4, 2).residual_made(ZUKO_SPLINE, 18, "gelu"),
+    "gated": lambda: Described(5, 70).gated_coupling(NFLOWS_SPLINE, 21).constant(Wrap(1.0)),
+    "two nets": lambda: Described(37).two_nets(Affine(), 150).scaled(Affine("raw")),
+}
+
+
+def whole_flow(name, rows, dtype, inverse, device):
+    kernel, _, *tensors = WHOLE_FLOWS[name]().case(device, rows, inverse, not inverse, dtype)
+    both_ways(kernel, *[tensor.requires_grad_(tensor.numel() > 0) for tensor in tensors])
+
+
 _TABLE = {
+    whole_flow: [
+        # flow, rows, dtype, inverse
+        ("masked", 13, FLOAT, False),
+        ("masked", 37, FLOAT, True),
+        ("masked", 19, DOUBLE, True),
+        ("residual", 21, FLOAT, True),
+        ("gated", 67, FLOAT, False),
+        ("two nets", 19, FLOAT, True),
+    ],
     planar: [
         # dim, layers, rows, dtype, the weights' dtype, inverse
         (1, 2, 37, FLOAT, FLOAT, False),

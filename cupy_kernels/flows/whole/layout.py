@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..spline import MAX_BINS
 from .description import (
     ACTIVATIONS,
     SCALES,
@@ -57,8 +58,8 @@ class Layout:
         conditioned = [stage.network.layer for stage in self.stages]
         self.first_value = features + context
         self.mirror = self.first_value + max((s.network.width for s in self.stages), default=0)
-        parameters = max((layer.transform.parameters for layer in conditioned), default=0)
-        self.fewest_columns = 2 * self.mirror + max(parameters, features)
+        # With scratch for any spline, layers that each fit by themselves also fit together.
+        self.fewest_columns = 2 * self.mirror + max(3 * MAX_BINS - 1, features)
         self.checkpoint_columns = (len(self.stages) + 1) * features
         self.splines = sorted({kind for layer in conditioned if (kind := _kind(layer.transform))})
 
