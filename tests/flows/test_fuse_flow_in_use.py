@@ -33,6 +33,8 @@ from torch import nn
 import bridge
 import models
 from bridge.ops import flow_stage
+from bridge.ops.flow_steps import Guard, Kind, Steps
+from models.flows.libraries import nflows
 
 ONE_OF_EACH = ["zuko MAF", "nflows autoregressive", "normflows conditional"]
 each_library = pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -213,6 +215,30 @@ def test_with_fuse_splines(name):
     assert_same(models.fuse_splines(fused), original)
     assert models.explain(fused) == models.explain(original)
     assert_same(models.unfuse(fused), original)
+
+
+def test_a_later_patch_of_the_library_is_respected(monkeypatch):
+    original, fused = pair(WHOLE["zuko MAF"])
+    assert_same(fused, original)
+    forward = zuko.nn.MaskedLinear.forward
+    monkeypatch.setattr(zuko.nn.MaskedLinear, "forward", lambda self, x: forward(self, x) / 2)
+    assert_same(fused, original)
+
+
+def test_a_captures_twins_stand_for_every_tensor_of_a_stage():
+    original, fused = pair(dingo_flow)
+    x, context = inputs_for(original)
+    steps = Steps(nflows.read(fused._transform, guard := Guard()), guard)
+    stage, _ = steps._stage(0, False, Kind(DIM, CONTEXT, x.dtype, x.device))
+    slots = flow_stage._slots_of([step.module for step in steps.steps], x.device)
+    twins = [t.detach().requires_grad_(t.requires_grad) for t in (at[name] for at, name in slots)]
+    (density,) = flow_stage._run_with(stage._parts, slots, True, x, context, *twins)
+    for each in (density, original.log_prob(x, context)):
+        each.sum().backward()
+    found = [twin.grad for twin in twins if twin.requires_grad]
+    torch.testing.assert_close(found, [parameter.grad for parameter in original.parameters()])
+    assert all(parameter.grad is None for parameter in fused.parameters())
+    assert guard.holds()
 
 
 def test_a_replica_does_not_call_the_original():

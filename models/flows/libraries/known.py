@@ -44,13 +44,13 @@ def recognise(guard: Guard, module: Any, paths: Container[str], hooks: bool = Tr
         raise UnfitError(f"{name} is unknown")
     if hooks and guard.has_hooks(module):
         raise UnfitError(f"{name} has hooks")
-    if own := _overridden(module, known):
+    if own := _overridden(guard, module, known):
         raise UnfitError(f"{name} has its own {own}")
     guard.watch(module)
     return path_of(known)
 
 
-def _overridden(module: nn.Module, known: type) -> str:
+def _overridden(guard: Guard, module: nn.Module, known: type) -> str:
     """A method of ``known`` that a subclass, the instance or a patch of the library replaces."""
     for base in type(module).__mro__:
         if base in (nn.Module, object):
@@ -58,6 +58,8 @@ def _overridden(module: nn.Module, known: type) -> str:
         for name, value in vars(base).items():
             if name in _HARMLESS or not (callable(value) or hasattr(value, "__get__")):
                 continue
+            if isinstance(value, FunctionType):
+                guard.attribute(type(module), name)  # A notebook may assign to it later.
             if base not in known.__mro__:
                 if hasattr(known, name) or name in vars(module):
                     return name
