@@ -173,14 +173,16 @@ template <class Map> CK_MAP Transposed<Map> transposed(const Map& map) {
 
 }  // namespace index_map
 
-// A tile, before any map has moved its points.
-struct Unmoved {
-  const Tile& tile;
+// A tile, or a tap of the window around this one, before any map has moved its points.
+template <class Place> struct Unmoved {
+  const Place& place;
 
-  CK_MAP Point source(int row, int column) const { return tile.source(row, column); }
+  CK_MAP Point source(int row, int column) const { return place.source(row, column); }
   CK_MAP bool inside(int, int) const { return true; }
   CK_MAP Real weight(int, int) const { return 1; }
 };
+
+template <class Place> CK_MAP Unmoved<Place> unmoved(const Place& place) { return {place}; }
 
 // The sources along AXIS of each of a thread's elements.
 template <int AXIS, class Map> struct Taps {
@@ -191,10 +193,10 @@ template <int AXIS, class Map> struct Taps {
   decltype(map.sources(0)) sources[HEIGHT * WIDTH];
   int count = Map::SOURCES;  // Of the longest list.
 
-  CK_MAP Taps(const Tile& tile, const Map& map) : map(map) {
+  template <class Place> CK_MAP Taps(const Place& place, const Map& map) : map(map) {
 #pragma unroll
     for (int i = 0; i < HEIGHT * WIDTH; ++i) {
-      output[i] = tile.source(i / WIDTH, i % WIDTH).at[AXIS];
+      output[i] = place.source(i / WIDTH, i % WIDTH).at[AXIS];
       sources[i] = map.sources(output[i]);
       if (Map::SOURCES == 0) count = max(count, int(sources[i].count));
     }
@@ -231,8 +233,9 @@ template <int AXIS, class Map> struct Taps {
   }
 };
 
-template <int AXIS, class Map> CK_MAP Taps<AXIS, Map> taps_along(const Tile& tile, const Map& map) {
-  return {tile, map};
+template <int AXIS, class Place, class Map>
+CK_MAP Taps<AXIS, Map> taps_along(const Place& place, const Map& map) {
+  return {place, map};
 }
 
 // The weighted sum over the taps. Where there is one at most, it is copied, or `fill` stays.

@@ -35,6 +35,8 @@ MOVES = {
     "replicate one": lambda x: F.pad(x.mean(3, True), (2, 1, 1, 0), "replicate"),
     "circular": lambda x: F.pad(x, (6, 2, 1, 5), "circular"),
     "pad, pool": lambda x: F.max_pool2d(F.pad(x, (0, 1, 1, 1), value=-torch.inf), 3, 2),
+    "resize, pad": lambda x: F.pad(F.interpolate(x, scale_factor=2), (1, 1, 2, 0), "reflect"),
+    "pad, resize": lambda x: F.interpolate(F.pad(x, (0, 0, 1, 1, 2, 0)), (9, 9), mode="bilinear"),
     "flip": lambda x: x.flip(0, -1) + torch.flip(x, [1]) * x.fliplr(),
     "roll": lambda x: torch.roll(x, (2, -7, 1), (2, 3, -2)),
     "roll flat": lambda x: x.roll(7),
@@ -109,6 +111,19 @@ def test_pieces_are_written_in_place_and_whole_packs_move(device):
     assert launches
     text = models.explain(module, x, source=True)
     assert "SCATTERED>" not in text and "chain_map_copy" not in text
+
+
+def test_a_run_of_cats_may_repeat_itself_and_runs_under_a_compiler():
+    def forward(m, x):
+        for _ in range(4):
+            x = torch.cat([x, x[:, :2], x.tanh()] if x.shape[1] > 4 else [x, x], 1)
+        return x * 2
+
+    module, x = net(forward), randn(2, 2, 3)
+    fused = check_fused(module, x, grad=True)
+    with torch.inference_mode():
+        assert_same(fused(x), module(x))
+    bridge.check(torch.compile(fused, fullgraph=True, backend="aot_eager"), module, x, grad=True)
 
 
 def test_the_pieces_of_a_split_share_one_backward():

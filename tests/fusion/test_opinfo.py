@@ -168,7 +168,8 @@ def test_every_lowering_has_samples():
 def shares_kernels(name):
     """Other tests put many of these in one kernel, which is quicker to emulate than one each."""
     lower = LOWERINGS[name].lower
-    return name in ROWS or "composite" in getattr(lower, "func", lower).__module__
+    module = getattr(lower, "func", lower).__module__
+    return name in ROWS or module.endswith(("composite", "movement"))
 
 
 @pytest.mark.parametrize("op", OPS, ids=label)

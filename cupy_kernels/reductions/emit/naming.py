@@ -30,6 +30,7 @@ class Identifiers:
         # What the body of a kernel calls, or declares by itself.
         self._taken = {
             "i",
+            "inner_tap",
             "line",
             "map",
             "n",

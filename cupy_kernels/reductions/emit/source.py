@@ -133,6 +133,7 @@ class _Writer:
         name, ops = kernel_name(self.geometry, self.roles), summary(self.geometry)
         axes = axis_names(self.geometry)[:-2]
         cluster = self.geometry.cluster
+        resamples = any(value.node.op == "resample" for value in self.trace.values)
         text = _KERNEL.format(
             name=name,
             summary=ops,
@@ -144,9 +145,7 @@ class _Writer:
             tiling=self.geometry.tiling,
             reuses_shared=str(self.geometry.reuses_shared).lower(),
             reduce="cluster" if cluster > 1 else "reduce",
-            taps="resample"
-            if any(v.node.op == "resample" for v in self.trace.values)
-            else "window",
+            taps="resample" if resamples else "window",
             cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
             occupancy=self.geometry.occupancy,
             fields="\n".join(indented(fields)),
@@ -189,12 +188,15 @@ class _Writer:
         self.names[value] = name = self.identifiers.new(self._wanted_name(value))
         place = "step" if stage == WITHIN else "tile"
         lines = self.lines[stage]
-        for axis in flattened(value.placement):
-            if axis in self.pool_of:
-                place, lines = "tap", self.in_window.setdefault(self.pool_of[axis], [])
+        if around := self._pool_around(value):
+            place, lines = self._tap_of(around), self.in_window.setdefault(around, [])
         if value.kind == "pool":
-            body = [*self.in_window.get(value, []), f"{name}.take(tap, {self._arguments(value)});"]
-            loop = TapLoop(self.geometry, value, name, place, self._index, self._number)
+            tap = self._tap_of(value)
+            body = [
+                *self.in_window.get(value, []),
+                f"{name}.take({tap}, {self._arguments(value)});",
+            ]
+            loop = TapLoop(self.geometry, value, name, place, tap, self._index, self._number)
             lines.extend(loop.lines(body))
         elif value.kind not in ("reduce", "merge"):
             lines.append(f"const auto {name} = {self._expression(value, place)};")
@@ -210,6 +212,14 @@ class _Writer:
                 self.lines[BEFORE].append(f"{reduction} {name};")
                 self.lines[WITHIN].append(f"{name}.{take}(step, {self._arguments(value)});")
                 self.lines[AFTER].append(f"{name}.merge_threads();")
+
+    def _pool_around(self, value: Value) -> Value | None:
+        """The innermost pool in whose loop a value is computed."""
+        pools = [self.pool_of[axis] for axis in flattened(value.placement) if axis in self.pool_of]
+        return min(pools, key=self.trace.values.index, default=None)
+
+    def _tap_of(self, pool: Value) -> str:
+        return "inner_tap" if self._pool_around(pool) else "tap"
 
     def _wanted_name(self, value: Value) -> str:
         if value.kind == "pool":

@@ -28,11 +28,12 @@ class TapLoop(NamedTuple):
     value: Value
     name: str
     place: str
+    tap: str
     index: Callable[[str, list[int]], str]
     number: Callable[[Node], str]
 
     def lines(self, body: list[str]) -> list[str]:
-        """`body` reads at `tap`."""
+        """`body` reads at the variable `tap`."""
         return self._resample(body) if self.value.node.op == "resample" else self._pool(body)
 
     @property
@@ -73,7 +74,7 @@ class TapLoop(NamedTuple):
         # Whole lines at a time, as many as keep the registers few.
         most = 9 if node.op == "unpool" else _MOST_UNROLLED
         outer, inner = lines if lines * length <= most else 1, length if length <= most else 4
-        at_tap = f"const {tap}<{dims}> tap = {{{place}, {name}_window, line, i}};"
+        at_tap = f"const {tap}<{dims}> {self.tap} = {{{place}, {name}_window, line, i}};"
         return [
             f"const Window<{dims}> {name}_window = {{{{",
             *indented(indented([_SLIDE_FIELDS, *slides])),
@@ -85,7 +86,7 @@ class TapLoop(NamedTuple):
 
     def _resample(self, body: list[str]) -> list[str]:
         resampling, name = self.value.node.resampling, self.name
-        head, tap = [_MAP_FIELDS], f"Unmoved{{{self.place}}}"
+        head, tap = [_MAP_FIELDS], f"unmoved({self.place})"
         for each, axis in zip(resampling.maps, self.value.pool.along, strict=True):
             sizes = {"input": each.inputs, "output": each.outputs, "amount": each.amount}
             fields = [self._field(what, each.dim, size) for what, size in sizes.items()]
@@ -97,7 +98,7 @@ class TapLoop(NamedTuple):
             head.append(f"const auto {name}_dim{each.dim} = {along};")
             tap = f"{name}_dim{each.dim}.at({tap}, i{each.dim})"
 
-        loop = [f"const auto tap = {tap};", *body]
+        loop = [f"const auto {self.tap} = {tap};", *body]
         for dim in reversed(resampling.dims):
             count = resampling.fixed_taps or f"{name}_dim{dim}.count"
             unroll = resampling.fixed_taps or (2 if dim == resampling.dims[-1] else 1)

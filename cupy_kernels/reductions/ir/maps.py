@@ -69,6 +69,11 @@ class Resampling(NamedTuple):
         row = MAPS[self.kind]
         return row.users if self.transposed else row.sources
 
+    @property
+    def only_moves(self) -> bool:
+        """Whether most elements have a single tap."""
+        return all(self.typical_taps(each) == 1 for each in self.maps)
+
     def typical_taps(self, each: IndexMap) -> int:
         """How many taps most elements have along the dim of one map."""
         ratio = each.outputs / each.inputs if self.transposed else each.inputs / each.outputs

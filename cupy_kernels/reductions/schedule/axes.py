@@ -26,6 +26,11 @@ class Axis:
     slides_with: Axis | None = None
     parts: tuple[Axis, ...] = ()
 
+    @property
+    def root(self) -> Axis:
+        """The kernel's own axis, outside all windows."""
+        return self.slides_with.root if self.slides_with else self
+
     def split(self, leading: int) -> None:
         """Becomes two axes, of which the slower has size `leading`."""
         self.parts = (Axis(leading, self.batched), Axis(self.size // leading))
@@ -96,6 +101,6 @@ def strides_along(placement: Placement, strides: Shape) -> dict[Axis, int]:
     for axes, stride in zip(placement, strides, strict=True):
         for axis in reversed(leaves(axes)):
             if stride:
-                result[axis.slides_with or axis] = stride
+                result[axis.root] = stride
             stride *= axis.size
     return result

@@ -101,7 +101,7 @@ class Geometry:
         return self.grouping.resident is not None and reduction not in self.grouping.partials
 
     def number_of(self, axis: Axis) -> int:
-        return next(number for number, run in enumerate(self.axes) if axis in run)
+        return next(number for number, run in enumerate(self.axes) if axis.root in run)
 
     def strides(self, operand: Operand) -> list[int]:
         """One for each axis, then for x and y, which stand in for their groups where they can."""

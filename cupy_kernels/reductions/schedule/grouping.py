@@ -373,6 +373,6 @@ def _operand(value: Value) -> Operand:
 def _placed(buffer: Buffer | None, placement: Placement, strides: Shape) -> Operand:
     operand = Operand(buffer, strides_along(placement, strides))
     for axis in flattened(placement):
-        if axis.slides_with in operand.strides and axis.slides_with is not None:
-            operand.steps[axis.slides_with] = axis.size / axis.slides_with.size
+        if axis.slides_with and axis.root in operand.strides:
+            operand.steps[axis.root] = axis.size / axis.root.size
     return operand

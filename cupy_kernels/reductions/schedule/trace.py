@@ -63,7 +63,7 @@ class Value:
     @property
     def axes(self) -> frozenset[Axis]:
         """The axes of the kernel along which it can vary."""
-        return frozenset(axis.slides_with or axis for axis in flattened(self.placement))
+        return frozenset(axis.root for axis in flattened(self.placement))
 
     @property
     def reduced(self) -> frozenset[Axis]:
@@ -108,7 +108,7 @@ class Trace:
         self._roots = {target.node for target in targets}
         self._seen: dict[object, list[tuple[Placement, Value]]] = {}
         self._depth = self._read_count = 0
-        self._in_window = False
+        self._windows = 0
         self._may_grow = True
         self._axes: list[Axis] = []
         self.placements: list[Placement] = []
@@ -240,7 +240,7 @@ class Trace:
 
     def _reduce(self, node: Node, placement: Placement) -> Value:
         key = state_key(node)
-        if self._in_window:
+        if self._windows:
             raise MustStore(node)
         if found := self._find(key, placement):
             return found
@@ -292,7 +292,9 @@ class Trace:
     def _pool(self, node: Node, placement: Placement) -> Value:
         key = state_key(node)
         dims = node.resampling.dims if node.op == "resample" else _pooled_dims(node)
-        if self._in_window or any(len(leaves(placement[dim])) > 1 for dim in dims):
+        # Within a window, there is room for one more that only moves elements, as a pad does.
+        nests = self._windows == 1 and node.op == "resample" and node.resampling.only_moves
+        if (self._windows and not nests) or any(len(leaves(placement[dim])) > 1 for dim in dims):
             raise MustStore(node)
         if found := self._find(key, placement):
             return found
@@ -308,9 +310,9 @@ class Trace:
         ]
         moved = {d: (axis,) if axis.size > 1 else () for d, axis in zip(dims, inside, strict=True)}
         below = tuple(moved.get(dim, axes) for dim, axes in enumerate(placement))
-        self._in_window, self._may_grow = True, False
+        self._windows, self._may_grow = self._windows + 1, False
         args = tuple(self._visit(arg, below) for arg in node.args)
-        self._in_window = False
+        self._windows -= 1
         return self._add(
             Value("pool", node, placement, args, PoolAxes(tuple(along), tuple(inside))), key
         )

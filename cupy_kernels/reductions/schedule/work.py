@@ -133,7 +133,7 @@ def _elements_beside(pool: Value, inner: Sequence[Axis], itemsize: int, pack: in
         taps = max(pool.node.resampling.fixed_taps, 1) ** len(pool.pool.along)
         return int(max(4, min(4 * pack, 128 // itemsize // taps)))
     is_strided = pool.node.op != "unpool" and pool.node.window.stride[-1] * itemsize > SECTOR // 2
-    if is_strided and pool.pool.along[-1] in inner[:1]:
+    if is_strided and pool.pool.along[-1].root in inner[:1]:
         return 1  # A warp's windows are far apart, and more of them would not stay in the L1 cache.
     return max(4, 128 // itemsize // math.prod(taps_per_dim(pool)))
 
