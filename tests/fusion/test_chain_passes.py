@@ -101,3 +101,9 @@ def test_a_shuffle_turns_a_short_axis(move, layout, device):
     module = net(lambda m, x: move(x + m.bias), device, bias=(72, 1, 1))
     x = layout(randn(2, 72, 6, 10, device=device))
     bridge.check(models.fuse(module, strict=True), module, x, grad=True)
+
+
+def test_a_short_turn_may_share_an_axis_with_the_tiles_width(device):
+    x = channels_last(randn(12, 4, 2, 6, device=device))
+    module = net(lambda m, x: -x.contiguous(), device)
+    bridge.check(models.fuse(module, strict=True), module, x, grad=True)

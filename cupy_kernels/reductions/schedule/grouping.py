@@ -97,6 +97,7 @@ class Grouping:
         self.outer: list[Axis] = []
         self.policy = policy
         self._group()
+        assert not set(self.inner).intersection(self.outer)
         self.block = [axis for axis in self.order if axis not in (*self.inner, *self.outer)]
         if self._scatters_a_result() and not (self.partials or trace.merges):
             raise MustStore(self.reductions[0].node)
@@ -216,11 +217,12 @@ class Grouping:
         self.inner = self._take_inner(self.order)
         rest = [axis for axis in self.order if axis not in self.inner]
         if not self.partials:
-            if _are_few(self.turn_order) and not self._has_windows():
+            turned = [axis for axis in self.turn_order if axis in rest]
+            if _are_few(turned) and not self._has_windows():
                 # As in a shuffle: the tile is only a few rows high, so it has to be long.
-                others = [axis for axis in rest if axis not in self.turn_order]
+                others = [axis for axis in rest if axis not in turned]
                 self.inner = self._extend(self.inner, others, _is_short)
-                self.outer = self.turn_order
+                self.outer = turned
             else:
                 self.outer = self._take_outer(rest)
             return
