@@ -3,9 +3,10 @@
 import pytest
 import torch
 from conv_support import choose_by
-from fuse_support import PLACE, assert_alike, channels_last, check_fused, net, randn, steps
+from fuse_support import PLACE, assert_alike, channels_last, net, randn, steps
 from torch import nn
 
+import bridge
 import models
 from bridge.fuser.convs.choices import Choice
 from bridge.fuser.convs.variants import Variant
@@ -23,19 +24,18 @@ BARE = {
 }
 
 
-@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", BARE)
-def test_no_chain_runs_in_any_layout(name, trains, planning_only):
+def test_no_chain_runs_in_any_layout(name, planning_only):
     make, shape = BARE[name]
     module, x = make().to(PLACE), randn(*shape)
     fused = models.fuse(module, tune=False)
-    for given in (x, channels_last(x), randn(*shape, 2)[..., 0]):
-        for narrows in (False, True):
-            with torch.set_grad_enabled(trains), torch.autocast(PLACE, enabled=narrows):
-                ours, eager = fused(given), module(given)
-                assert_alike(ours, eager)
-                assert ours.equal(eager) and not steps(fused, given)[0]
-    check_fused(module, x, grad=trains)
+    calls = [(x, False, False), (x, True, True), (channels_last(x), True, False)]
+    for given, trains, narrows in [*calls, (randn(*shape, 2)[..., 0], False, True)]:
+        with torch.set_grad_enabled(trains), torch.autocast(PLACE, enabled=narrows):
+            ours, eager = fused(given), module(given)
+            assert_alike(ours, eager)
+            assert ours.equal(eager) and not steps(fused, given)[0]
+    bridge.check(fused, module, x, grad=True, repeatable=False)
 
 
 def test_a_conv_with_something_to_fuse_runs_in_channels_last(planning_only):

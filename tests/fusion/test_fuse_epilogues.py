@@ -125,11 +125,13 @@ def test_no_weight_is_ever_stale(device):
 
 def test_a_network_folds_all_weights_in_one_launch_and_keeps_nans(device):
     module = randomize(resnet((2, 1), 16, 10).eval()).to(device)
-    x = channels_last(randn(2, 3, 16, 16, device=device))
-    fused = check_fused(module, x, strict=False)
+    x = channels_last(randn(2, 3, 8, 8, device=device))
+    fused = models.fuse(module)
     x[1, 0, 5, 5] = torch.nan
     with torch.no_grad(), bridge.trace() as launches:
         found = fused(x)
+        exact = in_float64(module)(x.cpu().double()).to(device)
+        bridge.check_tensors(found[0], exact[0], module(x)[0])
     assert found.isnan().all(1).tolist() == [False, True]
     assert sum("fold_weights" in launch.name for launch in launches) == 1
     mends = [launch for launch in launches if "epilogue_mend" in launch.name]

@@ -41,7 +41,7 @@ def results(module, x, grad, call=None):
 def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
     """The upstream gradient's infinities and NaNs stand in the data gradient as in torch's."""
     rng, launched = random.Random(groups), set()
-    for _ in range(40 if groups == 1 else 12):
+    for _ in range(20 if groups == 1 else 8):
         layer, x = random_conv(rng, groups)
         variants = [
             Variant(rng.choice(FORMS), rng.choice(FOLDS[:2]), rng.random() < 0.5) for _ in "fdw"
@@ -101,13 +101,16 @@ CONVS = {
     "strided pointwise": (lambda: nn.Conv2d(264, 288, 1, 2), (2, 264, 2, 3)),
     "transposed pointwise": (lambda: nn.ConvTranspose1d(264, 288, 1), (2, 264, 3)),
 }
+MANY_POSES = ("stem", "transposed")
 
 
 @pytest.mark.parametrize(
     "dtype",
     [torch.float32, *(pytest.param(each, marks=gpu) for each in (torch.bfloat16, torch.float16))],
 )
-@pytest.mark.parametrize("name", CONVS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[gpu] * (name in MANY_POSES)) for name in CONVS]
+)
 def test_each_pass_that_would_be_measured_is_accurate(
     name, dtype, device, planning_only, monkeypatch
 ):

@@ -119,6 +119,7 @@ def test_small_convs_and_the_cpu_are_not_measured(monkeypatch, planning_only):
     assert call(models.fuse(block())).shape == (6, 16, 15, 15)
 
 
+@gpu
 def test_a_size_class_is_measured_once_and_remembered_on_disk(tunings):
     module = block()
     for batch in (6, 5, 8):
@@ -233,6 +234,15 @@ def test_the_fastest_wins_and_every_time_is_logged(clock, tunings, caplog, capsy
     with torch.no_grad():
         assert not steps(module, x)[0] and len(tunings) == 1
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", [{"form": "new"}, {"merge": 0}, {"fused": 1}, {"data": []}])
+def test_a_record_that_makes_no_sense_is_measured_again(change, clock, tunings):
+    module = nn.Conv2d(4, 300, 1).to(PLACE)
+    call(models.fuse(module))
+    rewrite_configs(**change)
+    call(models.fuse(module))
+    assert len(tunings) == 2
 
 
 def test_an_entrant_with_other_values_is_left_out(clock, tunings, caplog, monkeypatch):

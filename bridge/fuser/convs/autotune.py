@@ -1,6 +1,7 @@
 """Race the choices for a region, on random tensors of its shapes."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -108,7 +109,7 @@ class ConvTuner:
     def _decide_passes(self) -> Outcome | None:
         """Each pass has a race of its own."""
         inputs = _random(_pass_forms(self.region.conv, channels_last), self.region.conv)
-        winners, best, usual = {}, 0.0, 0.0
+        winners, best, usual = dict.fromkeys(("data", "weight"), Variant()), 0.0, 0.0
         for name, entrants in self._entrants.items():
             race = self._race(name, inputs, (X, GRAD) if name == "weight" else (WEIGHT,), (RESULT,))
             self._enter(race, entrants)
@@ -118,7 +119,8 @@ class ConvTuner:
             best, usual = best + race.times[winners[name]], usual + race.times[Variant()]
         if (repeats := trained_repeats(self.region)) and (time := self._upsampled(repeats)) < best:
             return Outcome(Choice(UPSAMPLING), time, usual, True)
-        return Outcome(Choice(winners.pop("forward"), "whole", **winners), best, usual, True)
+        choice = Choice(winners["forward"], data=winners["data"], weight=winners["weight"])
+        return Outcome(choice, best, usual, True)
 
     def _upsampled(self, repeats: Shape) -> float:
         """The time of all passes with the upsampling folded in; infinite if one cannot be had."""
@@ -127,8 +129,8 @@ class ConvTuner:
         folded = self._started(passes.with_upsampling(upsampled))
         plain: dict[str, Any] = {
             "forward": lambda grad, x, weight: conv(upsampled.repeated(x), weight),
-            "data": lambda *tensors: upsampled.plain_gradients(*tensors, (True, False))[0],
-            "weight": lambda *tensors: upsampled.plain_gradients(*tensors, (False, True))[1],
+            "data": lambda grad, x, w: upsampled.plain_gradients(grad, x, w, (True, False))[0],
+            "weight": lambda grad, x, w: upsampled.plain_gradients(grad, x, w, (False, True))[1],
         }
         sizes = (size // count for size, count in zip(conv.shape[2:], repeats, strict=True))
         shape = (*conv.shape[:2], *sizes)
@@ -147,7 +149,9 @@ class ConvTuner:
         geometry, contiguous = conv.numeric_geometry, dataclasses.replace(conv, contiguous=True)
         entrants = {"contiguous": [Step(contiguous, (X, WEIGHT), RESULT)]}
         if needs and geometry and any(needs):
-            backward = Step(lambda *each: gradients(geometry, *each, needs), (GRAD, X, WEIGHT), -1)
+            backward = Step(
+                functools.partial(gradients, geometry, needs=needs), (GRAD, X, WEIGHT), -1
+            )
             entrants["contiguous"].append(backward)
         eager = self._unchecked(dense_strides, entrants | {"copy": [Step(torch.neg, (X,), RESULT)]})
         last = outcome.microseconds

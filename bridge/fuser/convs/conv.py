@@ -200,7 +200,8 @@ def gradients(
 ) -> list[Tensor | None]:
     """torch's own gradients of the input and the weight. They are differentiable."""
     if x.ndim == 3:  # torch's 1-d conv would make its operands contiguous.
-        rows = gradients(geometry.as_2d(), *(t.unsqueeze(2) for t in (grad, x, weight)), needs)
+        grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
+        rows = gradients(geometry.as_2d(), grad, x, weight, needs)
         return [None if row is None else row.squeeze(2) for row in rows]
     found = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, [*needs, False])
     return [gradient if need else None for gradient, need in zip(found, needs, strict=False)]

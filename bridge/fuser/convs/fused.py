@@ -129,10 +129,10 @@ def conv_relu(
     x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *settings: Any
 ) -> Tensor:
     """cuDNN's fused conv. On the CPU, its formula, with a ReLU that drops NaN as cuDNN's may."""
-    if x.is_cuda and residual is None:
-        return torch.cudnn_convolution_relu(x, weight, bias, *settings)
-    if x.is_cuda:
+    if x.is_cuda and residual is not None:
         return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *settings)
+    if x.is_cuda:
+        return torch.cudnn_convolution_relu(x, weight, bias, *settings)
     total = (torch.conv2d if x.ndim == 4 else torch.conv3d)(x, weight, bias, *settings)
     return torch.fmax(total if residual is None else total + residual, total.new_zeros(()))
 

@@ -183,7 +183,7 @@ class TrainedConv(Launching):
             steps = {name: passes.steps(name, variant) for name, variant in variants.items()}
         self.passes = {name: freeing(each, lambda r: r < 0) for name, each in steps.items()}
         self._steps = [step for steps in self.passes.values() for step in steps]
-        functions = [step.function for step in self._steps]
+        functions: list[Any] = [step.function for step in self._steps]
         self.kernels = [k for f in functions if isinstance(f, Launching) for k in f.kernels]
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:

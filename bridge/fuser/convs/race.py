@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Race:
         dtype: torch.dtype,
         conditions: Conditions,
     ) -> None:
-        self.times: dict[Hashable, float] = {}
+        self.times: dict[Any, float] = {}
         self.is_complete = True
         self._title, self._inputs, self._conditions = title, inputs, conditions
         self._operands, self._results = operands, results
