@@ -61,6 +61,13 @@ def test_a_costly_gradient_is_not_computed_for_each_slice_of_a_mean():
     ]
 
 
+@pytest.mark.parametrize(("mode", "kernels"), [("nearest", 1), ("bilinear", 2)])
+def test_a_norm_is_not_computed_for_each_tap_of_a_resize(mode, kernels):
+    module = nn.Sequential(nn.BatchNorm2d(4), nn.SiLU(), nn.Upsample(scale_factor=2, mode=mode))
+    x = randn(2, 4, 3, 3)
+    assert models.explain(module.to(x.device).eval(), x).count("chain_map") == kernels
+
+
 def spans(plan, step):
     return [plan.buffers[slot].span for slot in step.slots]
 
