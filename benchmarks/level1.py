@@ -62,14 +62,15 @@ def _case(task: Task) -> Callable[[], Row]:
     few = inputs_of(task, CHECKED_BATCH, "cuda", lowest=-1)
     checks = {"accurate": is_accurate(module, few, grad=False), "strict": is_strict(module, few)}
     del few
-    sides: dict[str, Callable[..., Any]] = {"ours": models.fuse(module), "eager": module}
+    fused = models.fuse(module)
+    sides: dict[str, Callable[..., Any]] = {"ours": fused, "eager": module}
     if not (task.is_conv or os.environ.get("BENCH_NO_COMPILE")):
         sides["compile"] = compiled_ahead(module, inputs_of(task, task.shape[0], "meta"), "cuda")
 
     @torch.no_grad()
     def run() -> Row:
         inputs = inputs_of(task, task.shape[0], "cuda")
-        check_at_full_size(sides["ours"], module, inputs)
+        check_at_full_size(fused, module, inputs)
         timings = bridge.bench(sides, *inputs, warmup=2, seconds=0.02)
         ms = {name: timings[name].median / 1e3 for name in sides}
         row: Row = {f"{name} ms": value for name, value in ms.items()}

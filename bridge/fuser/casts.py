@@ -25,7 +25,8 @@ from .steps import Step
 _GROUP_ELEMENTS = 2**24
 
 
-class CastCall(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class CastCall:
     """A step's function."""
 
     op: Casts

@@ -79,7 +79,8 @@ class _Scan(Op):
     def _forward(
         self, tensors: Sequence[Tensor], options: Options, outputs: Sequence[Tensor]
     ) -> None:
-        _launch(self._job, tensors[0], outputs[0], *options[:2], *tensors[1:])
+        x, *masks = tensors
+        _launch(self._job, x, outputs[0], *options[:2], masks[0] if masks else None)
 
     def _backward(
         self,
@@ -92,7 +93,8 @@ class _Scan(Op):
         (x, *masks), (dim, reverse, _) = tensors, options
         grad_x = self.empty_gradient(x)
         if self._job == "SUM":
-            _launch("SUM", grads[0], grad_x, dim, not reverse, *masks, masked="MASK_RESULT")
+            mask = masks[0] if masks else None
+            _launch("SUM", grads[0], grad_x, dim, not reverse, mask, "MASK_RESULT")
         else:
             _launch("PRODUCT_GRADIENT", grads[0], grad_x, dim, True, forward=(x, *kept))
         return [grad_x, *[None] * len(masks)]

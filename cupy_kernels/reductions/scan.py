@@ -42,7 +42,7 @@ class ScanPlan(NamedTuple):
 @functools.cache
 def _kernel(name: str, scan: Scan, lanes: int, pack: int, items: int, totals_only: bool) -> Kernel:
     types = {"In": C_TYPE[scan.dtype], "Out": C_TYPE[scan.result_dtype]}
-    work = {"JOB": scan.job, "REVERSE": int(scan.reverse), "MASK": scan.mask}
+    work = {"JOB": scan.job, "MASK": scan.mask, "REVERSE": str(int(scan.reverse))}
     layout = {"LANES": lanes, "PACK": pack, "ITEMS": items, "TOTALS_ONLY": int(totals_only)}
     # As in chains, a subnormal is kept: the log of a long product is finite.
     return Kernel(SOURCE, name, {**types, **work, **layout}, options=("--ftz=false",))

@@ -1,6 +1,7 @@
 """cumsum and cumprod, which run in a kernel of their own between chains."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -19,7 +20,8 @@ from .table import lowers
 from .views import cast
 
 
-class ScanCall(NamedTuple):
+@dataclass(frozen=True)
+class ScanCall:
     """A step's function."""
 
     op: Op
@@ -82,7 +84,7 @@ def join_scans(graph: fx.Graph) -> None:
         if list(node.users) == [after] and _flips(before, dims[0]) and _flips(after, dims[0]):
             after.replace_all_uses_with(node)
             graph.erase_node(after)
-            operands = (before.args[0], None, dims[0], True)
+            operands: tuple[Any, ...] = (before.args[0], None, dims[0], True)
         elif factors := _masked(before):
             operands = (*factors, dims[0], False)
         else:
