@@ -122,7 +122,7 @@ def backward_program(layout: Layout, most_columns: int) -> Backward:
     columns, tape = scratch, 0
     patches, places = [], []
     for index, stage in reversed(list(enumerate(layout.stages))):
-        writer = _Writer(assembler, layout, stage, scratch)
+        writer = _Writer(assembler, layout, stage, stage.network.column, scratch)
         writer.write(index * layout.features, tape, most_columns - scratch)
         for grads, values, matrix in writer.matrices(tape):
             outputs, inputs = matrix.shape

@@ -4,6 +4,7 @@ Inverting an autoregressive layer takes one step for each degree. A step finishe
 need only the targets of earlier steps, and then solves for the targets that need only those units.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +34,23 @@ class Degrees(NamedTuple):
 
 def degrees_of(layer: Conditioned) -> Degrees:
     """The steps of a layer in its direction. Raises ValueError if its masks allow no order."""
-    if not (layer.inverse and layer.is_autoregressive):
-        units = {value: np.zeros(value.width, np.int64) for value in layer.values}
-        return Degrees(np.zeros(len(layer.targets), np.int64), units, frozenset(units))
+    return _solving(layer) if layer.inverse and layer.is_autoregressive else _at_once(layer)
+
+
+def sorting_of(layer: Conditioned) -> Degrees:
+    """The degrees by which to sort the units in either direction, so that masks become stairs."""
+    with suppress(ValueError):
+        if layer.is_autoregressive:
+            return _solving(layer)
+    return _at_once(layer)
+
+
+def _at_once(layer: Conditioned) -> Degrees:
+    units = {value: np.zeros(value.width, np.int64) for value in layer.values}
+    return Degrees(np.zeros(len(layer.targets), np.int64), units, frozenset(units))
+
+
+def _solving(layer: Conditioned) -> Degrees:
     depends = _dependence(layer)
     results = [
         _through(part, depends)

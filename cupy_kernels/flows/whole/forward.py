@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .description import Activation, Gate, Indices, Input, Value, operands
+from .description import ZERO, Activation, Gate, Indices, Input, Value, operands
 from .instructions import NONE, STRIP, Assembler, Code, Op, scattered, span
 from .layout import Layout, Stage
 
 MOST_WARPS = 16  # Of a tile. Each needs a column at the end, for its share of the log-det.
+_STAIR = 128  # Outputs: two strips for each of eight warps.
 
 
 class Program(NamedTuple):
@@ -20,10 +21,21 @@ class Program(NamedTuple):
 
 
 class LayerWriter:
-    """Writes the instructions of one layer. Its targets' parameters go to column ``scratch``."""
+    """Writes the instructions of one layer.
 
-    def __init__(self, assembler: Assembler, layout: Layout, stage: Stage, scratch: int) -> None:
-        self.assembler, self.layout, self.stage, self.scratch = assembler, layout, stage, scratch
+    Its values lie at ``offsets`` after the context, and its targets' parameters at ``scratch``.
+    """
+
+    def __init__(
+        self,
+        assembler: Assembler,
+        layout: Layout,
+        stage: Stage,
+        offsets: dict[Value, int],
+        scratch: int,
+    ) -> None:
+        self.assembler, self.layout, self.stage = assembler, layout, stage
+        self.offsets, self.scratch = offsets, scratch
         self.network, self.each = stage.network, stage.network.layer.transform.parameters
         self.terms, self.biases = self.network.head(stage.starts)
         self.products = {
@@ -36,9 +48,7 @@ class LayerWriter:
 
     def column(self, value: Value | None, first: int = 0) -> int:
         """Where a unit of the value lies."""
-        return (
-            NONE if value is None else self.layout.first_value + self.network.column[value] + first
-        )
+        return NONE if value is None else self.layout.first_value + self.offsets[value] + first
 
     def save(self, first: int, count: int, to: int) -> None:
         self.assembler.add(Op.SAVE, span(first, count), 0, count=count, in_=first, table=to)
@@ -74,7 +84,7 @@ class LayerWriter:
         for source, weight in self.terms:
             weight = weight[rows, : self.network.done(source, step)]
             self.product(Op.DENSE, weight, bias, None, self.scratch, self.column(source), addend)
-            bias, addend = np.full_like(bias, NONE), self.scratch
+            bias, addend = np.full_like(bias, ZERO), self.scratch
         if not self.terms:
             weight = np.empty((len(bias), 0), np.int64)
             self.product(Op.DENSE, weight, bias, None, self.scratch, 0, NONE)
@@ -112,25 +122,40 @@ class LayerWriter:
         other: int,
     ) -> None:
         function, place = self.layout.activation(activation)
-        most = 2 * STRIP if self.assembler.is_relaying else max(len(weight), 1)
-        for first in range(0, len(weight), most):
-            part = slice(first, first + most)
-            count, depth = weight[part].shape
-            numbers, biases = self.assembler.product(weight[part], bias[part], place)
-            others = NONE if other == NONE else other + first
+        for rows, inputs in self._blocks(weight, source):
+            count, depth = weight[rows, inputs].shape
+            numbers, biases = self.assembler.product(weight[rows, inputs], bias[rows], place)
+            others = NONE if other == NONE else other + rows.start
             self.assembler.add(
                 op,
-                span(source, depth) | span(others, count),
-                span(out + first, count),
+                span(source + inputs.start, depth) | span(others, count),
+                span(out + rows.start, count),
                 count=count,
-                out=out + first,
-                in_=source,
+                out=out + rows.start,
+                in_=source + inputs.start,
                 other=others,
                 depth=depth,
                 function=function,
                 numbers=numbers,
                 table=biases,
             )
+
+    def _blocks(self, weight: Indices, source: int) -> list[tuple[slice, slice]]:
+        """The outputs and the inputs of each instruction of a product.
+
+        Where that saves enough, they leave out what the mask does. They never leave out a feature,
+        so that a NaN in one spreads as it does in torch.
+        """
+        count, depth = weight.shape
+        whole, size = slice(0, depth), 2 * STRIP if self.assembler.is_relaying else _STAIR
+        parts = [slice(first, first + size) for first in range(0, count, size)]
+        if self.assembler.is_relaying:
+            return [(rows, whole) for rows in parts]
+        used = [np.flatnonzero((weight[rows] != ZERO).any(0)).tolist() or [0, -1] for rows in parts]
+        stairs = [(rows, slice(own[0], own[-1] + 1)) for rows, own in zip(parts, used, strict=True)]
+        pays = depth > _STAIR and sum(weight[each].size for each in stairs) < 0.85 * weight.size
+        reads_features = source in map(self.column, self.network.inputs)
+        return stairs if pays and not reads_features else [(slice(0, count), whole)]
 
     def step(self, step: int, room: int) -> None:
         """Finish a step's units, and map its targets."""
@@ -150,9 +175,11 @@ def start(layout: Layout) -> Assembler:
 def forward_program(layout: Layout, most_columns: int) -> Program:
     """Write all layers, within ``most_columns``."""
     assembler, dim, columns = start(layout), layout.features, layout.features + MOST_WARPS
-    room = most_columns - layout.mirror
     for index, stage in enumerate(layout.stages):
-        writer, network = LayerWriter(assembler, layout, stage, layout.mirror), stage.network
+        network = stage.network
+        offsets, width = network.reusing_columns()
+        writer = LayerWriter(assembler, layout, stage, offsets, layout.first_value + width)
+        room = most_columns - writer.scratch
         for value in network.inputs:
             writer.gather(value, layout.sources(stage, value)[: network.done(value, 0)])
         writer.save(0, dim, index * dim)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .degrees import degrees_of
+from .degrees import degrees_of, sorting_of
 from .description import (
     ZERO,
     Activation,
@@ -47,10 +47,11 @@ class Network:
         self.layer, self.degrees = layer, degrees_of(layer)
         self.steps = self.degrees.steps
         self.solves = layer.inverse and layer.is_autoregressive
-        self.targets = np.argsort(self.degrees.targets, kind="stable")
+        sorting = self.degrees if self.solves else sorting_of(layer)
+        self.targets = np.argsort(sorting.targets, kind="stable")
         # Units that come after the last step are of use to no target.
         self.units = {
-            value: np.argsort(steps, kind="stable")[: (steps < self.steps).sum()]
+            value: np.argsort(sorting.units[value], kind="stable")[: (steps < self.steps).sum()]
             for value, steps in self.degrees.units.items()
         }
         self.nodes = _joined(layer)
@@ -68,6 +69,30 @@ class Network:
         later_targets = int((self.degrees.targets > 0).sum())
         units, parameters = max(later, default=0), later_targets * self.layer.transform.parameters
         return 0 < max(units, parameters / 2, 8 * later_targets) <= _SMALL_STEP * (self.steps - 1)
+
+    def reusing_columns(self) -> tuple[dict[Value, int], int]:
+        """Each value's column if it may take those of values that are done with, and the width."""
+        if self.solves:
+            return self.column, self.width
+        last_user = {read: value for value in self.nodes for read in self._reads(value)}
+        for part in self.layer.head:
+            if isinstance(part, Linear):
+                last_user[part.input] = part
+        taken: dict[Value, range] = {}
+        column, width = {}, 0
+        for value in dict.fromkeys([*self.inputs, *self.nodes]):
+            first = 0
+            for other in sorted(taken.values(), key=lambda other: other.start):
+                first = other.stop if first + value.width > other.start else first
+            column[value], width = first, max(width, first + value.width)
+            taken = {each: own for each, own in taken.items() if last_user[each] is not value}
+            taken[value] = range(first, first + value.width)
+        return column, width
+
+    def _reads(self, value: Value) -> list[Value]:
+        node = self.nodes[value]
+        reads = (node.linear.input, node.addend) if node else operands(value)
+        return [read for read in reads if read]
 
     def done(self, value: Value, step: int) -> int:
         """How many of the value's units are finished after this step."""
