@@ -27,6 +27,7 @@ from cupy_kernels.flows.whole.description import entries_of
 
 ZUKO_AFFINE = Affine("exp", 1 / math.log(1000))
 ZUKO_SPLINE = Spline(8, Settings.clipped(5.0))
+CIRCULAR_SPLINE = Spline(8, Settings.clipped(1.5), wraps=True)
 NFLOWS_SPLINE = Spline(10, Settings(3.0, 0.5))
 
 
@@ -87,7 +88,7 @@ class Described:
     def constant(self, transform):
         """A transform of every feature by constants."""
         count = self.dim * transform.parameters
-        return self._add(transform, range(self.dim), *[self._entries(count)] if count else [])
+        return self._add(transform, range(self.dim), self._entries(count))
 
     def scaled(self, transform):
         scale = self._entries(self.dim)

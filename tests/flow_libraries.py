@@ -94,6 +94,7 @@ def dingo_flow():
 WHOLE = {
     "zuko MAF": lambda: zuko.flows.MAF(DIM, CONTEXT, randperm=True, **SMALL),
     "zuko NSF": lambda: zuko.flows.NSF(DIM, CONTEXT, bins=4, slope=1e-2, passes=2, **SMALL),
+    "zuko NCSF": lambda: zuko.flows.NCSF(DIM, CONTEXT, bins=4, **SMALL),
     "zuko residual": lambda: zuko.flows.MAF(DIM, residual=True, activation=nn.ELU, **SMALL),
     "zuko RealNVP": lambda: zuko.flows.RealNVP(DIM, CONTEXT, randmask=True, **SMALL),
     "zuko mixed": lambda: zuko_flow(
@@ -168,7 +169,7 @@ IN_PART = {
     "dropout is active": lambda: nflows_flow(maf_layer(dropout_probability=0.3), spline_layer()),
     "LayerNorm is unknown": lambda: zuko.flows.NICE(DIM, CONTEXT, normalize=True, **SMALL),
     "ReLU works in place": lambda: nflows_flow(spline_layer(resnet(activation=nn.ReLU(True)))),
-    "cannot wrap": lambda: zuko.flows.NCSF(DIM, CONTEXT, bins=4, **SMALL),
+    "Softsign is unknown": lambda: zuko.flows.NCSF(DIM, bins=4, activation=nn.Softsign, **SMALL),
     "does not end in a linear layer": lambda: normflows_flow(
         nf.flows.MaskedAffineFlow(torch.tensor([1.0, 0, 0]), mlp(3, 3), mlp(3, 3, output_fn="tanh"))
     ),

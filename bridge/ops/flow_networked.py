@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cupy_kernels.flows.coupling import AFFINE
 from cupy_kernels.flows.spline import Settings
-from cupy_kernels.flows.whole.description import ZERO, Affine, Conditioned, Indices, Spline, Wrap
+from cupy_kernels.flows.whole.description import ZERO, Affine, Conditioned, Indices, Spline
 
 from .coupling import Operands, Options, couple
-from .whole_flow_formula import transform_formula
+from .whole_flow_formula import transform_formula, wrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,6 @@ class Networked:
         is_pure: A call of ``network`` does nothing but run torch's ops, by what the guard watches.
             A CUDA graph may then stand for it.
         passes: How often the inverse must run the network, if that reads the targets.
-        wrap: Comes before the transform, but the network reads the features as they were.
         results: How many results the network gives, if ``units`` leaves some out.
     """
 
@@ -41,7 +40,6 @@ class Networked:
     is_pure: bool = False
     passes: int = 1
     inverse: bool = False
-    wrap: Wrap | None = None
     results: int | None = None
 
 
@@ -78,11 +76,10 @@ class NetworkedLayer:
         return x, log_det
 
     def _wrapped(self, x: Tensor) -> Tensor:
-        if self._layer.wrap is None:
+        spline = self._layer.transform
+        if not (isinstance(spline, Spline) and spline.wraps):
             return x
-        bound = self._layer.wrap.bound
-        wrapped = x.index_select(1, self._targets).remainder(2 * bound) - bound
-        return x.index_copy(1, self._targets, wrapped)
+        return x.index_copy(1, self._targets, wrapped(x.index_select(1, self._targets), spline))
 
     def _parameters(self, x: Tensor, context: Tensor | None) -> Tensor:
         read = x if self._reads_all else x.index_select(1, self._reads)

@@ -51,9 +51,9 @@ def transform_formula(
 ) -> tuple[Tensor, Tensor]:
     """Return the value and the log-det of each element; its parameters lie along a last axis."""
     if isinstance(transform, Spline):
-        return spline_formula(x, *split_packed(parameters), inverse, transform.settings)
-    if not isinstance(transform, Affine):
-        return x.remainder(2 * transform.bound) - transform.bound, torch.zeros_like(x)
+        x = wrapped(x, transform) if transform.wraps and not inverse else x
+        y, log_det = spline_formula(x, *split_packed(parameters), inverse, transform.settings)
+        return wrapped(y, transform) if transform.wraps and inverse else y, log_det
     shift, raw = parameters.unbind(-1)
     scale, log_scale = _scale(transform, raw)
     x = x - shift if inverse else x
@@ -61,6 +61,11 @@ def transform_formula(
         (x / scale, -log_scale) if inverse != transform.divides else (x * scale, log_scale)
     )
     return x if inverse else x + shift, log_scale
+
+
+def wrapped(x: Tensor, spline: Spline) -> Tensor:
+    """Turn ``x`` by half of the circle that the spline's interval makes."""
+    return x.remainder(2 * spline.settings.bound) - spline.settings.bound
 
 
 def _scale(affine: Affine, raw: Tensor) -> tuple[Tensor, Tensor]:

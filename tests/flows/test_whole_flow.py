@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 import torch
-from described import NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
+from described import CIRCULAR_SPLINE, NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
 from support import ROOT, unless_held
 
 import bridge
-from bridge.ops.flow_description import ACTIVATIONS, Affine, Wrap, inverse_of
+from bridge.ops.flow_description import ACTIVATIONS, Affine, inverse_of
 from bridge.ops.whole_flow import WholeFlow, obstacle
 from cupy_kernels.flows.whole import plan
 from cupy_kernels.flows.whole.degrees import degrees_of
@@ -35,7 +35,8 @@ FLOWS = {
     "residual": lambda: Described(4, 3).residual_made(SCALES[1], activation="tanh"),
     "gated spline": lambda: Described(5, 2).gated_coupling(ZUKO_SPLINE).lu().permuted(),
     "two nets": lambda: Described(5).two_nets(Affine()).scaled(Affine("raw")),
-    "constant spline": lambda: Described(3).constant(ZUKO_SPLINE).constant(Wrap(0.8)).permuted(),
+    "constant spline": lambda: Described(3).constant(ZUKO_SPLINE).permuted(),
+    "circular spline": lambda: Described(2).made(CIRCULAR_SPLINE, [6]),
     "long sums": lambda: Described(2, 70).made(ZUKO_AFFINE, (40, 100)),
     "many steps": lambda: Described(12, 1).made(ZUKO_AFFINE, (90, 40)),
     "only a permutation": lambda: Described(4).permuted(),
@@ -192,6 +193,16 @@ def test_sampling_finishes_each_unit_once(card):
     records = plan.FlowPlans(inverse_of(flow.layers), 6, 2, "float32", card).forward.code[0]
     made = records[records[:, 0] % 256 == Op.DENSE, 1].sum()
     assert made == 12 + 18 + 2 * 6  # A seventh of the hidden units is of use to no target.
+
+
+def test_a_wide_masked_layer_skips_zeros_and_a_nan_still_spreads(device, card):
+    flow = Described(9).made(ZUKO_AFFINE, (130, 260))
+    records = plan.FlowPlans(flow.layers, 9, 0, "float32", card).forward.code.instructions
+    products = records[records[:, 0] % 256 == Op.DENSE]
+    assert (products[:, 1] * products[:, 5]).sum() < 0.85 * (9 * 130 + 130 * 260 + 260 * 18)
+    kernel, formula, x, *rest = flow.case(device, 9)
+    bridge.check(kernel, formula, x, *rest, grad=True)
+    assert kernel(x.fill_diagonal_(torch.nan), *rest)[0].isnan().all()
 
 
 def test_the_order_comes_from_the_masks():

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import models
-from bridge.ops.flow_description import Affine, Wrap
+from bridge.ops.flow_description import Affine
 from models import functional
-from tests.described import NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
+from tests.described import CIRCULAR_SPLINE, NFLOWS_SPLINE, ZUKO_AFFINE, ZUKO_SPLINE, Described
 from tests.sanitize.tensors import BFLOAT, DOUBLE, FLOAT, HALF, both_ways, draw, label
 
 
@@ -94,7 +94,7 @@ def coupling(shape, mask_shape, bins, convention, dtype, weights, inverse, devic
 WHOLE_FLOWS = {
     "masked": lambda: Described(7, 3).made(ZUKO_AFFINE, (90, 41), "tanh").permuted().lu(),
     "residual": lambda: Described(4, 2).residual_made(ZUKO_SPLINE, 18, "gelu"),
-    "gated": lambda: Described(5, 70).gated_coupling(NFLOWS_SPLINE, 21).constant(Wrap(1.0)),
+    "gated": lambda: Described(5, 70).gated_coupling(NFLOWS_SPLINE, 21).constant(CIRCULAR_SPLINE),
     "two nets": lambda: Described(37).two_nets(Affine(), 150).scaled(Affine("raw")),
 }
 

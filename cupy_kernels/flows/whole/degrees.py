@@ -59,7 +59,7 @@ def _solving(layer: Conditioned) -> Degrees:
         for part in layer.head
     ]
     none = np.zeros((1, len(layer.targets)), bool)  # The row that ZERO picks.
-    targets = _levels(np.concatenate([*results, none])[layer.units].any(1))
+    targets = _levels(np.asarray(np.concatenate([*results, none])[layer.units].any(1)))
     units = {value: np.where(on, targets + 1, 0).max(1) for value, on in depends.items()}
     early: set[Value] = set()
     for value in layer.values:

@@ -151,27 +151,22 @@ class Affine(NamedTuple):
 
 
 class Spline(NamedTuple):
-    """A rational-quadratic spline with identity tails. Parameters: widths, heights, derivatives."""
+    """A rational-quadratic spline with identity tails. Parameters: widths, heights, derivatives.
+
+    If it ``wraps``, ``x`` first becomes ``remainder(x, 2 bound) - bound``. That is half a turn of a
+    circle, and so its own inverse.
+    """
 
     bins: int
     settings: Settings
+    wraps: bool = False
 
     @property
     def parameters(self) -> int:
         return 3 * self.bins - 1
 
 
-class Wrap(NamedTuple):
-    """``y = remainder(x, 2 bound) - bound``, half a turn of a circle and so its own inverse."""
-
-    bound: float
-
-    @property
-    def parameters(self) -> int:
-        return 0
-
-
-Transform = Affine | Spline | Wrap
+Transform = Affine | Spline
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,7 +67,8 @@ class LayerWriter:
                 source = node.linear.input
                 weight = weight[units, : self.network.done(source, last)]
                 columns = out, self.column(source), self.column(node.addend, units.start)
-                self.product(Op.DENSE, weight, bias[units], node.activation, *columns)
+                skips = not isinstance(source, Input)
+                self.product(Op.DENSE, weight, bias[units], node.activation, *columns, skips)
                 continue
             op = Op.GATE if isinstance(value, Gate) else Op.SUM
             activation = value if isinstance(value, Activation) else None
@@ -83,7 +84,8 @@ class LayerWriter:
         self.columns = max(self.columns, self.scratch + len(bias))
         for source, weight in self.terms:
             weight = weight[rows, : self.network.done(source, step)]
-            self.product(Op.DENSE, weight, bias, None, self.scratch, self.column(source), addend)
+            columns = self.scratch, self.column(source), addend
+            self.product(Op.DENSE, weight, bias, None, *columns, not isinstance(source, Input))
             bias, addend = np.full_like(bias, ZERO), self.scratch
         if not self.terms:
             weight = np.empty((len(bias), 0), np.int64)
@@ -120,9 +122,14 @@ class LayerWriter:
         out: int,
         source: int,
         other: int,
+        may_skip: bool = True,
     ) -> None:
+        """With ``may_skip``, what a mask leaves out is not computed, where that saves enough.
+
+        A product of the features must not skip, so that a NaN in one spreads as it does in torch.
+        """
         function, place = self.layout.activation(activation)
-        for rows, inputs in self._blocks(weight, source):
+        for rows, inputs in self._blocks(weight, may_skip):
             count, depth = weight[rows, inputs].shape
             numbers, biases = self.assembler.product(weight[rows, inputs], bias[rows], place)
             others = NONE if other == NONE else other + rows.start
@@ -140,12 +147,8 @@ class LayerWriter:
                 table=biases,
             )
 
-    def _blocks(self, weight: Indices, source: int) -> list[tuple[slice, slice]]:
-        """The outputs and the inputs of each instruction of a product.
-
-        Where that saves enough, they leave out what the mask does. They never leave out a feature,
-        so that a NaN in one spreads as it does in torch.
-        """
+    def _blocks(self, weight: Indices, may_skip: bool) -> list[tuple[slice, slice]]:
+        """The outputs and the inputs of each instruction of a product."""
         count, depth = weight.shape
         whole, size = slice(0, depth), 2 * STRIP if self.assembler.is_relaying else _STAIR
         parts = [slice(first, first + size) for first in range(0, count, size)]
@@ -154,8 +157,7 @@ class LayerWriter:
         used = [np.flatnonzero((weight[rows] != ZERO).any(0)).tolist() or [0, -1] for rows in parts]
         stairs = [(rows, slice(own[0], own[-1] + 1)) for rows, own in zip(parts, used, strict=True)]
         pays = depth > _STAIR and sum(weight[each].size for each in stairs) < 0.85 * weight.size
-        reads_features = source in map(self.column, self.network.inputs)
-        return stairs if pays and not reads_features else [(slice(0, count), whole)]
+        return stairs if pays and may_skip else [(slice(0, count), whole)]
 
     def step(self, step: int, room: int) -> None:
         """Finish a step's units, and map its targets."""

@@ -22,9 +22,7 @@ from .description import (
 from .instructions import NONE
 from .network import Network
 
-# `Transform` and `Flag` of transforms.cuh.
-_WRAP, _FIRST_SPLINE = len(SCALES), len(SCALES) + 1
-_INVERSE, _DIVIDES = 1, 2
+_INVERSE, _DIVIDES, _WRAPS = 1, 2, 4  # `Flag` of transforms.cuh.
 
 
 class Stage(NamedTuple):
@@ -83,8 +81,8 @@ class Layout:
         if isinstance(transform, Affine):
             function, flags = SCALES.index(transform.scale), flags | _DIVIDES * transform.divides
         else:
-            kind = _kind(transform)
-            function = _FIRST_SPLINE + self.splines.index(kind) if kind else _WRAP
+            function = len(SCALES) + self.splines.index(_kind(transform))
+            flags |= _WRAPS * transform.wraps
         return function, flags, list(map(self.place, _numbers(transform)))
 
     def sources(self, stage: Stage, value: Input) -> Indices:
@@ -113,7 +111,7 @@ def _kind(transform: Transform) -> str:
 def _numbers(transform: Transform) -> Sequence[float]:
     if isinstance(transform, Affine):
         return transform.number, transform.floor, transform.ceiling
-    return transform.settings.numbers if isinstance(transform, Spline) else [transform.bound]
+    return transform.settings.numbers
 
 
 def _check(layer: Layer, features: int, context: int) -> None:

@@ -111,7 +111,7 @@ class Network:
     def chunks(self, step: int, room: int) -> list[slice]:
         """The sorted targets of a step, in even parts whose parameters fit in ``room`` columns."""
         first, end = np.searchsorted(self.degrees.targets[self.targets], [step, step + 1]).tolist()
-        most = max(min(room, CHUNK_COLUMNS) // max(self.layer.transform.parameters, 1), 1)
+        most = max(min(room, CHUNK_COLUMNS) // self.layer.transform.parameters, 1)
         size = math.ceil((end - first) / math.ceil((end - first) / most))
         return [slice(start, min(start + size, end)) for start in range(first, end, size)]
 

@@ -8,9 +8,9 @@
 
 namespace ck::whole {
 
-// SCALES of description.py, then Wrap, then each of the kernel's SPLINES.
-enum Transform { EXP, RAW, SOFTPLUS_SCALE, SIGMOID_SCALE, EXP_SIGMOID, WRAP, FIRST_SPLINE };
-enum Flag { INVERSE = 1, DIVIDES = 2 };
+// SCALES of description.py, and then each of the kernel's SPLINES.
+enum Transform { EXP, RAW, SOFTPLUS_SCALE, SIGMOID_SCALE, EXP_SIGMOID, FIRST_SPLINE };
+enum Flag { INVERSE = 1, DIVIDES = 2, WRAPS = 4 };
 
 struct AffineMap {
   static constexpr int parameters = 2;
@@ -62,29 +62,24 @@ struct AffineMap {
   }
 };
 
-struct WrapMap {
-  static constexpr int parameters = 0;
-  Real bound;
-
-  __device__ __forceinline__ Mapped<Real> forward(Real x, Cells) const {
-    const Real rest = fmod(x, 2 * bound);
-    return {(rest < 0 ? rest + 2 * bound : rest) - bound, 0};
-  }
-  __device__ __forceinline__ Real backward(Real, Cells, Mapped<Real> grad) const {
-    return grad.value;
-  }
-};
-
 template <int BINS, class Convention, bool INVERTED> struct SplineMap {
   using Map = Spline<Real, BINS, Convention, INVERTED>;
   static constexpr int parameters = Map::PARAMETERS;
   SplineSettings<Real> settings;
+  bool wraps;
+
+  __device__ __forceinline__ Real wrapped(Real x) const {
+    if (__builtin_expect(!wraps, true)) return x;
+    const Real rest = fmod(x, 2 * settings.bound);
+    return (rest < 0 ? rest + 2 * settings.bound : rest) - settings.bound;
+  }
 
   __device__ __forceinline__ Mapped<Real> forward(Real x, Cells raw) const {
-    return Map::forward(x, raw, settings);
+    const Mapped<Real> y = Map::forward(INVERTED ? x : wrapped(x), raw, settings);
+    return {INVERTED ? wrapped(y.value) : y.value, y.log_det};
   }
   __device__ __forceinline__ Real backward(Real x, Cells raw, Mapped<Real> grad) const {
-    return Map::backward(x, raw, grad, settings);
+    return Map::backward(INVERTED ? x : wrapped(x), raw, grad, settings);
   }
 };
 
@@ -93,27 +88,25 @@ template <int BINS, class Convention> struct Bins {};
 template <class... Kinds> struct Splines {};
 
 template <class F>
-__device__ __forceinline__ void with_spline(Splines<>, int, bool, SplineSettings<Real>, F) {}
+__device__ __forceinline__ void with_spline(Splines<>, int, int, SplineSettings<Real>, F) {}
 
 template <int BINS, class Convention, class... Rest, class F>
 __device__ __forceinline__ void with_spline(Splines<Bins<BINS, Convention>, Rest...>, int index,
-                                            bool inverse, SplineSettings<Real> settings, F f) {
-  if (index > 0) with_spline(Splines<Rest...>{}, index - 1, inverse, settings, f);
-  else if (inverse) f(SplineMap<BINS, Convention, true>{settings});
-  else f(SplineMap<BINS, Convention, false>{settings});
+                                            int flags, SplineSettings<Real> settings, F f) {
+  if (index > 0) with_spline(Splines<Rest...>{}, index - 1, flags, settings, f);
+  else if (flags & INVERSE) f(SplineMap<BINS, Convention, true>{settings, bool(flags & WRAPS)});
+  else f(SplineMap<BINS, Convention, false>{settings, bool(flags & WRAPS)});
 }
 
 // Call f(map) with the map that the instruction names.
 template <class F>
 __device__ __forceinline__ void with_map(const Instruction& i, const Real* numbers, F f) {
   const bool inverse = i.flags & INVERSE, divides = i.flags & DIVIDES;
-  if (i.function < WRAP) {
+  if (i.function < FIRST_SPLINE) {
     f(AffineMap{i.function, inverse, inverse != divides, numbers[0], numbers[1], numbers[2]});
-  } else if (i.function == WRAP) {
-    f(WrapMap{numbers[0]});
   } else {
     const auto settings = *reinterpret_cast<const SplineSettings<Real>*>(numbers);
-    with_spline(Splines<SPLINES>{}, i.function - FIRST_SPLINE, inverse, settings, f);
+    with_spline(Splines<SPLINES>{}, i.function - FIRST_SPLINE, i.flags, settings, f);
   }
 }
 

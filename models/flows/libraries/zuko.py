@@ -21,7 +21,6 @@ from bridge.ops.flow_description import (
     Linear,
     Permutation,
     Spline,
-    Wrap,
 )
 from bridge.ops.flow_guard import source
 from bridge.ops.flow_steps import (
@@ -234,8 +233,8 @@ def _arguments(module: Any, *names: str) -> list[str]:
     return [f"_{place}" if place < module._nargs else name for place, name in enumerate(names)]
 
 
-def _univariate(layer: Any) -> tuple[Affine | Spline, int, bool]:
-    """The transform of a layer, how many parameters are given, and whether it is circular."""
+def _univariate(layer: Any) -> tuple[Affine | Spline, int]:
+    """The transform of a layer, and how many parameters are given."""
     function, options = layer.univariate, {}
     if isinstance(function, partial) and not function.args:
         options, function = dict(function.keywords), function.func
@@ -247,18 +246,18 @@ def _univariate(layer: Any) -> tuple[Affine | Spline, int, bool]:
         check_bins(bins)
         fits = shapes in ([(bins,), (bins,), (bins - 1,)], [(3 * bins - 1,)])
         if fits and not options and not isinstance(bound, Tensor):
-            return Spline(bins, Settings.clipped(float(bound), slope)), layer.total, circular
+            return Spline(bins, Settings.clipped(float(bound), slope), circular), layer.total
     elif path == "zuko.transforms.MonotonicAffineTransform" and shapes == [(), ()] and not options:
-        return Affine("exp", 1 / abs(math.log(slope))), 2, False
+        return Affine("exp", 1 / abs(math.log(slope))), 2
     elif path == "zuko.transforms.AdditiveTransform" and shapes == [()] and not options:
-        return Affine(), 1, False
+        return Affine(), 1
     raise UnfitError(f"{getattr(function, '__name__', 'its univariate transform')} is unknown")
 
 
 def _conditioned(
     guard: Guard, layer: Any, context: int | None, reads: Any, targets: Any, passes: int = 1
 ) -> Layers:
-    transform, given, circular = _univariate(layer)
+    transform, given = _univariate(layer)
     count, targets = len(targets), tuple(targets)
     units = layers.in_blocks(count, [given] + [0] * (transform.parameters - given))
     found: Any
@@ -271,12 +270,7 @@ def _conditioned(
         guard.watch(layer.phi)
         groups = [source(layer.phi, str(place)) for place in range(len(layer.phi))]
         found = layers.constants(transform, targets, groups)
-    if not circular:
-        return [found]
-    if set(reads).isdisjoint(targets):
-        return [Conditioned(Wrap(math.pi), targets, (), units[:, :0]), found]
-    reason = "the kernel cannot wrap a feature that the conditioner reads"
-    return [replace(found, described=reason, wrap=Wrap(math.pi))]
+    return [found]
 
 
 def _hyper(network: nn.Module, x: Tensor, context: Tensor | None) -> Tensor:
