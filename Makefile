@@ -10,7 +10,10 @@ endif
 # cu13 for a CUDA 13 build of torch; cu12 for CUDA 12, and for its NVRTC when torch has no CUDA.
 EXTRA = $$($(PYTHON) -c "import torch; print('cu' + (torch.version.cuda or '12').split('.')[0])")
 
-.PHONY: demo test fuzz sanitize bench lint wheel git-install setup
+# Where a driver for CUDA 12 gets its torch, since pip's own is built for CUDA 13. Else it is empty.
+TORCH_INDEX ?= $(shell python3 -I cupy_kernels/runtime/driver.py)
+
+.PHONY: demo test oldest fuzz sanitize bench lint reference wheel git-install setup
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.demo
@@ -18,6 +21,10 @@ demo: $(SETUP)
 # ARGS go to pytest. The tests run in parallel where pytest-xdist is installed.
 test: $(SETUP)
 	$(PYTHON) -m pytest $$($(PYTHON) -c "import xdist; print('-n auto --maxprocesses 14 --dist worksteal')" 2>/dev/null) $(ARGS)
+
+# Some of the tests again, on the oldest releases that pyproject.toml admits. ARGS choose others.
+oldest: $(SETUP)
+	$(PYTHON) -m tests.oldest $(ARGS)
 
 # All of torch's samples, and 10,000 new random programs. SEED=... repeats a run.
 SEED := $(shell date +%s)
@@ -39,6 +46,9 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
+reference: $(SETUP)
+	$(PYTHON) -m tests.reference
+
 wheel: $(SETUP)
 	rm -rf build dist
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
@@ -54,6 +64,7 @@ setup: $(SETUP)
 # do not need and which would replace a CPU build of torch.
 $(VENV)/.ready: pyproject.toml requirements-dev.txt
 	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet -c requirements-dev.txt torch $(addprefix --index-url ,$(TORCH_INDEX))
 	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
 	extra=$(EXTRA) && $(PYTHON) -m pip install --quiet -r requirements-dev.txt -e ".[$$extra]"
 	$(PYTHON) -m pip install --quiet --no-deps timm==1.0.32

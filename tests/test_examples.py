@@ -12,5 +12,5 @@ def test_the_demo_runs_in_a_project_with_its_own_models_folder(tmp_path):
         print(models.OWNER)
     """
     printed = run_python(code, cwd=tmp_path)
-    assert printed.count("check passed") == 2
+    assert printed.count("check passed") == 5
     assert printed.endswith("the user\n")

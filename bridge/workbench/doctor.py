@@ -11,6 +11,7 @@ from bridge.launch import kernel
 from bridge.modes import emulate
 from bridge.workbench.checking import check
 from bridge.workbench.environment import Environment, Finding, spell
+from cupy_kernels.runtime import gcc
 from cupy_kernels.runtime.cache import cache_dir
 from cupy_kernels.runtime.inspection import find_disassembler
 from cupy_kernels.runtime.installation import install_command
@@ -41,7 +42,7 @@ def doctor() -> int:
             findings.append(Finding("the CUDA headers are missing", install_command()))
 
     for finding in findings:
-        print(f"\n{'note' if finding.minor else 'PROBLEM'}: {finding.cause}\n    {finding.fix}")
+        print(f"\n{finding}")
     healthy = ran and all(finding.minor for finding in findings)
     if healthy:
         print("\nNo problems found.")
@@ -58,17 +59,26 @@ def _facts(environment: Environment) -> dict[str, str]:
     ]
     wheels = [f"{name} {spell(version)}" for name, version in environment.cupy_wheels.items()]
     built_for = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    expects_gpu = environment.driver or environment.has_card
     return {
         "Python": platform.python_version(),
         "driver": f"for CUDA {spell(environment.driver)}" if environment.driver else "none",
-        "GPU": "; ".join(cards) or "none",
+        "GPU": "; ".join(cards) or ("none that torch can use" if expects_gpu else "none"),
         "torch": f"{torch.__version__}, built {built_for}",
         "CuPy": ", ".join(wheels) or ("built from source" if environment.cupy_cuda else "none"),
         "NVRTC": spell(environment.nvrtc),
+        "GCC": _compiler(),
         "nvdisasm": find_disassembler() or "none (for SASS: pip install nvidia-cuda-nvdisasm)",
         "IPython": optional("IPython"),
         "cache": str(cache_dir()),
     }
+
+
+def _compiler() -> str:
+    try:
+        return gcc.compiler()[1].partition("\n")[0]
+    except gcc.MissingCompiler as error:
+        return f"none: {error}"
 
 
 def _run_probe() -> str:

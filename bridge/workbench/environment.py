@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from cupy_kernels.runtime import installation
+from cupy_kernels.runtime import driver, installation
 
 Version = tuple[int, ...]
-
-_TORCH_INDEX = "https://download.pytorch.org/whl"
-# The torch build to suggest for each major version of CUDA.
-_TORCH_BUILD = {12: "cu126", 13: "cu130"}
 
 
 class Finding(NamedTuple):
@@ -26,6 +22,9 @@ class Finding(NamedTuple):
     cause: str
     fix: str
     minor: bool = False
+
+    def __str__(self) -> str:
+        return f"{'note' if self.minor else 'PROBLEM'}: {self.cause}\n    {self.fix}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,9 @@ class Environment:
     cupy_error: str | None
     nvrtc: Version | None
     packages: dict[str, Version]
+    has_card: bool = False
+    cuda_error: str | None = None
+    visible_devices: str | None = None
 
     @staticmethod
     def detect() -> Environment:
@@ -53,39 +55,61 @@ class Environment:
             cupy_error = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
         names = ("cuda-bindings", "ml_dtypes", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
         return Environment(
-            driver=_driver_version(),
+            driver=driver.supported_cuda(),
             torch_cuda=_parse(torch.version.cuda) if torch.version.cuda else None,
             cupy_wheels=_versions(*installation.installed_wheels()),
             cupy_cuda=cupy_cuda,
             cupy_error=cupy_error,
             nvrtc=nvrtc,
             packages=_versions(*names),
+            has_card=driver.has_card(),
+            cuda_error=_cuda_error(),
+            visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
 
     def findings(self) -> list[Finding]:
         """Return every mismatch, the most basic first."""
-        return [*self._torch_findings(), *self._cupy_findings(), *self._package_findings()]
+        return [*self.gpu_findings(), *self._cupy_findings(), *self._package_findings()]
 
-    def _torch_findings(self) -> Iterator[Finding]:
+    def gpu_findings(self) -> Iterator[Finding]:
+        """Yield what keeps torch from a GPU that this machine seems to have."""
         if self.driver is None:
-            return
-        build = _TORCH_BUILD[min(max(self.driver[0], 12), 13)]
-        fix = f"pip install --force-reinstall torch --index-url {_TORCH_INDEX}/{build}"
-        if self.driver[0] < 12:
+            if self.has_card:
+                cause = "there is an NVIDIA GPU, but no driver for it is in reach"
+                fix = "install NVIDIA driver 525 or later; in Docker, pass --gpus all"
+                yield Finding(cause, fix, minor=True)
+        elif self.driver[0] < 12:
             yield Finding("the driver is older than CUDA 12", "install NVIDIA driver 525 or later")
         elif self.torch_cuda is None:
-            yield Finding("there is an NVIDIA driver, but torch is built without CUDA", fix)
+            cause = "there is an NVIDIA driver, but torch is built without CUDA"
+            yield Finding(cause, self._change_torch(self.driver))
         elif self.torch_cuda[0] > self.driver[0]:
             yield Finding(
                 f"torch is built for CUDA {self.torch_cuda[0]}, but the driver supports only "
                 f"{spell(self.driver)}; update the driver, or change torch",
-                fix,
+                self._change_torch(self.driver),
             )
+        elif self.cuda_error and self.visible_devices is not None:
+            cause = f"torch finds no GPU with CUDA_VISIBLE_DEVICES={self.visible_devices}"
+            yield Finding(cause, "unset CUDA_VISIBLE_DEVICES", minor=True)
+        elif self.cuda_error:
+            cause = f"there is an NVIDIA driver, but torch cannot start CUDA ({self.cuda_error})"
+            yield Finding(cause, "see that nvidia-smi lists the GPU; after a driver update, reboot")
+
+    def _change_torch(self, cuda: Version) -> str:
+        """CuPy goes with it, unless it already fits the new torch."""
+        command = f"pip install --force-reinstall torch --index-url {driver.torch_index(cuda)}"
+        major = min(cuda[0], 13)
+        if self.cupy_cuda == major:
+            return command
+        return f"{command} && {installation.install_command(major)}"
 
     def _cupy_findings(self) -> Iterator[Finding]:
         wanted = self.torch_cuda[0] if self.torch_cuda else self.cupy_cuda
         reinstall = installation.install_command()
-        if len(self.cupy_wheels) > 1:
+        if unsupported := installation.unsupported_system():
+            yield Finding(unsupported, "use Linux; here, CPU tensors run as plain torch")
+        elif len(self.cupy_wheels) > 1:
             both = " and ".join(self.cupy_wheels)
             yield Finding(f"{both} are both installed, and overwrite each other", reinstall)
         elif self.cupy_cuda is None:
@@ -120,7 +144,7 @@ class Environment:
         elif version < (14, 2):
             cause = f"CuPy {spell(version)} compiles templates again in every process"
             yield Finding(cause, upgrade, minor=True)
-        elif "ml_dtypes" not in self.packages:
+        if "ml_dtypes" not in self.packages:
             cause = "bridge.to_cupy needs ml_dtypes for bfloat16"
             yield Finding(cause, "pip install ml_dtypes", minor=True)
 
@@ -144,13 +168,12 @@ def _versions(*names: str) -> dict[str, Version]:
     return found
 
 
-def _driver_version() -> Version | None:
-    """Ask the driver itself, since torch and CuPy may be the parts that are broken."""
+def _cuda_error() -> str | None:
+    """Return why a CUDA build of torch cannot start CUDA, if it cannot."""
+    if not torch.version.cuda or torch.cuda.is_available():
+        return None
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    if driver.cuDriverGetVersion(ctypes.byref(version)):
-        return None
-    return version.value // 1000, version.value % 1000 // 10
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return str(error).strip().partition("\n")[0]
+    return "it finds no GPU"

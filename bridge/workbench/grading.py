@@ -67,6 +67,8 @@ class Grade:
 
 def grade(task: Task, seconds: float) -> Grade:
     """Grade in a child process, which may take `seconds`. What it prints goes to stderr."""
+    if sys.platform != "linux":
+        return Grade(findings={"error": f"grading needs Linux, and this system is {sys.platform}"})
     for path in (task.reference, task.candidate):
         if not os.path.isfile(path):
             return Grade(findings={"error": f"there is no file {path}"})

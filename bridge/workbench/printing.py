@@ -32,7 +32,7 @@ def relay_printf(enabled: bool) -> None:
     """Start or stop watching launches. While it is off, they pay nothing."""
     if _relay in observers:
         observers.remove(_relay)
-    if enabled:
+    if enabled and sys.platform == "linux":  # Elsewhere the driver's own output must do.
         observers.insert(0, _relay)  # Ahead of any other observer that would synchronise.
 
 

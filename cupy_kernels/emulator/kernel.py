@@ -21,11 +21,12 @@ from .translate import include_folders, translate
 
 # The scheduler's state and the kernels' __device__ variables belong to the process.
 _one_launch = threading.Lock()
-os.register_at_fork(
-    before=_one_launch.acquire,
-    after_in_parent=_one_launch.release,
-    after_in_child=_one_launch.release,
-)
+if hasattr(os, "register_at_fork"):  # Windows lacks it, and must get as far as the refusal.
+    os.register_at_fork(
+        before=_one_launch.acquire,
+        after_in_parent=_one_launch.release,
+        after_in_child=_one_launch.release,
+    )
 
 
 def build(program: Program, arch: int | None = None) -> "EmulatedKernel":

@@ -3,8 +3,10 @@
 import functools
 import os
 import platform
+import re
 import shlex
 import subprocess
+import sys
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -14,25 +16,32 @@ from filelock import FileLock
 
 from .nvrtc import CompileError
 
+_OLDEST = 11
+
 
 class MissingCompiler(RuntimeError):
-    """There is no GCC."""
+    """There is no GCC that can build for the emulator and ``load_inline``."""
 
 
 @functools.cache
 def compiler() -> tuple[list[str], str]:
     """Return the command that runs GCC, and its version."""
+    if sys.platform != "linux":
+        raise MissingCompiler(
+            f"the emulator and load_inline need Linux, and this system is {sys.platform}"
+        )
     for candidate in filter(None, (os.environ.get("CXX"), "g++", "c++")):
         command = shlex.split(candidate)
         try:
             version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
         except OSError:
             continue
-        if "Free Software Foundation" in version:
+        major = re.search(r"\) (\d+)\.\d", version)
+        if "Free Software Foundation" in version and (not major or int(major[1]) >= _OLDEST):
             return command, version
     raise MissingCompiler(
-        "the emulator and load_inline need GCC's C++ compiler, version 11 or later: install it "
-        "(`apt install g++`, `dnf install gcc-c++`) or name it in $CXX"
+        f"the emulator and load_inline need GCC's C++ compiler, version {_OLDEST} or later: "
+        "install it (`apt install g++`, `dnf install gcc-c++`) or name it in $CXX"
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import sys
 from typing import Any
 
 from .cupy_cache import import_cupy
@@ -26,9 +27,12 @@ def installed_wheels() -> list[str]:
     return [name for name in _WHEELS if any(importlib.metadata.distributions(name=name))]
 
 
-def install_command() -> str:
-    """Return the shell command that leaves the right CuPy, with its NVRTC and headers."""
-    major = _required_major or 12
+def install_command(major: int | None = None) -> str:
+    """Return the shell command that leaves the CuPy for CUDA ``major``, with NVRTC and headers.
+
+    By default that is the host framework's CUDA.
+    """
+    major = major or _required_major or 12
     install = f'pip install cupy-cuda{major}x "cuda-toolkit[nvrtc,cudart]=={major}.*"'
     present = installed_wheels()
     return f"pip uninstall -y {' '.join(present)} && {install}" if present else install
@@ -39,9 +43,18 @@ def broken(cause: str) -> InstallationError:
     return InstallationError(f"{cause}. To fix it, run:\n    {install_command()}")
 
 
+def unsupported_system() -> str | None:
+    """Say why no CuPy can be installed on this system, if none can."""
+    if sys.platform in ("linux", "win32"):
+        return None
+    return f"CUDA kernels need CuPy, even in the emulator, and it has no build for {sys.platform}"
+
+
 @functools.cache
 def load_cupy() -> Any:
     """Return the ``cupy`` module. This loads NVRTC, and does not start CUDA."""
+    if cause := unsupported_system():
+        raise InstallationError(cause)
     if len(wheels := installed_wheels()) > 1:
         raise broken(f"{' and '.join(wheels)} are both installed, and overwrite each other")
     try:

@@ -54,6 +54,10 @@ def test_a_matching_set_has_no_findings():
     [
         ({"driver": (12, 4)}, "driver supports only 12.4", "whl/cu126"),
         ({"driver": (11, 8)}, "older than CUDA 12", "driver 525"),
+        ({"driver": (12, 8)}, "driver supports only 12.8", "pip install cupy-cuda12x"),
+        ({"driver": None, "has_card": True}, "no driver for it", "driver 525"),
+        ({"cuda_error": "error 803"}, "cannot start CUDA (error 803)", "nvidia-smi"),
+        ({"cuda_error": "no GPU", "visible_devices": ""}, "CUDA_VISIBLE_DEVICES=", "unset"),
         ({"torch_cuda": None}, "torch is built without CUDA", "whl/cu130"),
         ({"cupy_wheels": {}, "cupy_cuda": None}, "CuPy is not installed", "pip install cupy-cuda"),
         ({"cupy_wheels": {"a": (14,), "b": (14,)}}, "both installed", "pip uninstall"),
