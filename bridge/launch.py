@@ -81,6 +81,9 @@ def kernel(
 
     ``name`` may carry template arguments, as in ``"scale<float>"``. ``defines`` become macros,
     and ``options`` go to NVRTC. Source that does not compile raises here, with or without a GPU.
+
+    Call the result as ``kernel(grid, block, args, shared_mem=0)``. It checks each argument against
+    the kernel's signature, runs on torch's stream, and has the members of ``cupy_kernels.Kernel``.
     """
     result = TorchKernel(source_or_path, name, defines, options)
     _ = result.build

@@ -4,11 +4,12 @@ import re
 import runpy
 
 import pytest
+import reference
 from support import ROOT
 
 from examples import demo
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -30,6 +31,10 @@ def test_links_lead_to_files():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_reference_page_has_the_docstrings():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.render(), "run make reference"
 
 
 def test_the_demo_checks_and_says_where_it_runs(device, capsys):

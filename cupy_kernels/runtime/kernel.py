@@ -46,7 +46,7 @@ class Kernel:
 
     @property
     def build(self) -> Build:
-        """The compiled state, which ``refresh`` drops when the source has changed."""
+        """The compiled state, made at the first use. An edit in IPython replaces it."""
         if self._build is None:
             build = Build(self._assemble())
             self._build = self._build or build  # Another thread may be launching its own by now.

@@ -22,10 +22,10 @@ def fuse(
     methods: Sequence[str] = ("forward",),
     inplace: bool = False,
 ) -> Any:
-    """Return a module that computes what `module` does, with what surrounds its convs fused.
+    """Return a module that computes what `module` does, in fewer launches and passes over memory.
 
-    Convs run in torch, in a pose that suits them. Biases, activations, pools, reductions and norms
-    run in generated kernels, in as few passes over memory as they allow. The rest stays in torch.
+    Pointwise ops, pools, reductions, norms, losses and data movement run in generated kernels,
+    forward and backward. Convs run in torch, in a pose that suits them, and the rest stays there.
     The result shares the original's parameters, buffers, children and attributes, under the same
     ``state_dict`` keys, and follows any later change to them.
 
