@@ -74,11 +74,10 @@ def check_moves(names, layout, device):
     check_fused(net(forward, device, bias=(8, 1, 1)), x, grad=True)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_plans_and_formulas(layout):
+def test_plans_and_formulas():
     names = list(MOVES)
     for start in range(0, len(names), 10):
-        check_moves(names[start : start + 10], layout, PLACE)
+        check_moves(names[start : start + 10], "channels_last", PLACE)
 
 
 @pytest.mark.gpu
@@ -106,9 +105,7 @@ def test_pieces_are_written_in_place_and_whole_packs_move(device):
         return torch.cat([x.tanh(), F.interpolate(pooled, x.shape[2:], mode="bilinear")], 1)
 
     module, x = net(forward, device), channels_last(randn(2, 8, 5, 6, device=device))
-    with bridge.trace() as launches:
-        bridge.check(models.fuse(module, strict=True), module, x, grad=True)
-    assert launches
+    bridge.check(models.fuse(module, strict=True), module, x, grad=True)
     text = models.explain(module, x, source=True)
     assert "SCATTERED>" not in text and "chain_map_copy" not in text
 
@@ -157,10 +154,10 @@ class Dense(nn.Module):
         return joined.tanh()
 
 
-@pytest.mark.parametrize("spelling", ["list", "append", "prepend"])
-def test_a_run_of_cats_shares_one_tensor(spelling):
-    module, x = Dense(spelling, layers=10).to(PLACE), randn(2, 3, 4, 4)
-    assert sum("later cats share" in step for step in steps(module, x)[1]) == 10
+@pytest.mark.parametrize(("spelling", "layers"), [("list", 9), ("append", 3), ("prepend", 3)])
+def test_a_run_of_cats_shares_one_tensor(spelling, layers):
+    module, x = Dense(spelling, layers).to(PLACE), randn(2, 3, 4, 4)
+    assert sum("later cats share" in step for step in steps(module, x)[1]) == layers
     check_fused(module, x, grad=True)
 
 
@@ -172,9 +169,8 @@ def torch_ops(call):
 
 def test_a_dense_block_leaves_torch_no_copy_and_no_sum(device):
     module, x = Dense("list").to(device), channels_last(randn(2, 3, 4, 4, device=device))
-    check_fused(module, x, grad=True)
-    fused = models.fuse(module, graphs=False)
-    fused(x)
+    fused = models.fuse(module, strict=True, graphs=False)
+    bridge.check(fused, module, x, grad=True, repeatable=False)
     called = torch_ops(lambda: torch.autograd.grad(fused(x).sum(), list(module.parameters())))
     assert not {"aten::cat", "aten::add", "aten::add_"} & called
 

@@ -1,7 +1,8 @@
 """Views, copies and casts. Each is tried on a meta tensor, so torch itself says what it gives."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ Call = Callable[..., Any]
 Build = Callable[[Builder, Node], Node]
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Piece:
     """One of the views that `split` gives of a tensor, as a function of that tensor."""
 
     split: Callable[[Tensor], Any]

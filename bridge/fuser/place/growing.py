@@ -46,7 +46,7 @@ def share_cats(values: Sequence[Lazy], exact: Container[Lazy]) -> dict[Lazy, Sha
             runs.append([_Member(value, (), None, value.operands)])
 
     has_convs = any(value.role is Role.CONV for value in values)
-    found = {}
+    found: dict[Lazy, Shape] = {}
     for run in runs:
         if len(run) >= _SHORTEST_RUN:
             whole = run[-1].value

@@ -140,7 +140,7 @@ class Placement:
         """The pieces of a split come from one call, whose backward is then a single cat."""
         if not isinstance(view.call, Piece):
             return self._emit(view.call, [source], view.label, A_VIEW)
-        split, number = view.call
+        split, number = view.call.split, view.call.number
         if (split, source) not in self._splits:
             self._splits[split, source] = self._emit(split, [source], view.label, A_VIEW)
         return self._emit(operator.itemgetter(number), [self._splits[split, source]], "", "")

@@ -21,7 +21,7 @@ _MAP_FIELDS = "// input size, output size, amount, scale"
 class TapLoop(NamedTuple):
     """The loop that gathers `value` in the variable `name`, for the tile at `place`.
 
-    `index` and `number` make an integer or a scalar a run-time argument, and give its expression.
+    `integers` and `number` make their operand a run-time argument, and give its expression.
     """
 
     geometry: Geometry
@@ -29,7 +29,7 @@ class TapLoop(NamedTuple):
     name: str
     place: str
     tap: str
-    index: Callable[[str, list[int]], str]
+    integers: Callable[[str, list[int]], str]
     number: Callable[[Node], str]
 
     def lines(self, body: list[str]) -> list[str]:
@@ -42,7 +42,7 @@ class TapLoop(NamedTuple):
         return axis_set(self.geometry, map(self.geometry.number_of, varying))
 
     def _field(self, what: str, dim: int, number: int) -> str:
-        return self.index(f"{self.name}_{what}{dim}", [number])
+        return self.integers(f"{self.name}_{what}{dim}", [number])
 
     def _scalar(self, number: float) -> str:
         return f"Real({self.number(Node('scalar', (), (), number))})"
