@@ -195,6 +195,15 @@ def test_sampling_finishes_each_unit_once(card):
     assert made == 12 + 18 + 2 * 6  # A seventh of the hidden units is of use to no target.
 
 
+@gpu
+@unless_held("it needs the shared memory of a large card")
+def test_wide_products_make_four_strips_at_once(device, card):
+    flow = Described(140).two_nets(Affine(), 213, "tanh")
+    assert plan.FlowPlans(flow.layers, 140, 0, "float32", card).forward.code.is_wide
+    rows = plan.ROWS * card.multiprocessors + 1  # Two blocks at once, and so eight warps in each.
+    bridge.check(*flow.case(device, rows), grad=True)
+
+
 def test_a_wide_masked_layer_skips_zeros_and_a_nan_still_spreads(device, card):
     flow = Described(9).made(ZUKO_AFFINE, (130, 260))
     records = plan.FlowPlans(flow.layers, 9, 0, "float32", card).forward.code.instructions

@@ -95,7 +95,7 @@ WHOLE_FLOWS = {
     "masked": lambda: Described(7, 3).made(ZUKO_AFFINE, (90, 41), "tanh").permuted().lu(),
     "residual": lambda: Described(4, 2).residual_made(ZUKO_SPLINE, 18, "gelu"),
     "gated": lambda: Described(5, 70).gated_coupling(NFLOWS_SPLINE, 21).constant(CIRCULAR_SPLINE),
-    "two nets": lambda: Described(37).two_nets(Affine(), 150).scaled(Affine("raw")),
+    "two nets": lambda: Described(141).two_nets(Affine(), 213).scaled(Affine("raw")),
 }
 
 
@@ -112,7 +112,7 @@ _TABLE = {
         ("masked", 19, DOUBLE, True),
         ("residual", 21, FLOAT, True),
         ("gated", 67, FLOAT, False),
-        ("two nets", 19, FLOAT, True),
+        ("two nets", 29, FLOAT, True),
     ],
     planar: [
         # dim, layers, rows, dtype, the weights' dtype, inverse

@@ -1,6 +1,6 @@
 // The product of a tile's columns with a weight matrix, which comes straight from the caches.
 //
-// A warp makes one or two strips of 8 columns. Lane 4 g + t ends with rows 2 g and 2 g + 1 of
+// A warp makes up to four strips of 8 columns. Lane 4 g + t ends with rows 2 g and 2 g + 1 of
 // columns t and t + 4. The weights lie as [strip][slab of 16 inputs][lane][4], in the order in which
 // the tensor cores take them (`_fragments` in instructions.py). The biases lie at `table`, just
 // after the activation's number.
@@ -36,9 +36,9 @@ __device__ __forceinline__ void fetch_slab(const float* weights, int pitch, floa
 
 // Adds a slab, of which this lane has inputs only if they lie fewer than `left` past its first.
 // refill() may replace the weights `b`.
-template <int STRIPS, class Refill>
+template <int STRIPS, int SUMS, class Refill>
 __device__ __forceinline__ void add_slab(const float* inputs, int left, const float (&b)[STRIPS][4],
-                                         float (&large)[STRIPS][4], float (&small)[2][4],
+                                         float (&large)[STRIPS][4], float (&small)[SUMS][4],
                                          Refill refill) {
   mma::Tf32::B weights[STRIPS][2];
 #pragma unroll
@@ -60,31 +60,33 @@ __device__ __forceinline__ void add_slab(const float* inputs, int left, const fl
   }
 }
 
-// The weights are asked for two slabs ahead of their use, which hides the L2 cache's delay.
+// The weights are asked for two slabs ahead of their use, which hides the L2 cache's delay. Four
+// strips have registers for one slab only, which takes as long; they are never part of a relay.
 template <int STRIPS, class Wait>
 __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const float* weights,
                                          int pitch, float* sums, int early, Wait wait) {
+  constexpr int AHEAD = STRIPS == 4 ? 1 : 2;
   const int t = warp.lane % 4;
   const float* inputs = cell(warp.cells, i.in + t, warp.lane / 4 * 2);
-  float large[STRIPS][4] = {}, small[2][4] = {}, even[STRIPS][4], odd[STRIPS][4];
-  const auto fetch = [&](int slab, auto& b) { fetch_slab(weights + slab * FRAGMENT, pitch, b); };
+  float large[STRIPS][4] = {}, small[STRIPS + STRIPS % 2][4] = {}, b[AHEAD][STRIPS][4];
+  const auto fetch = [&](int slab) { fetch_slab(weights + slab * FRAGMENT, pitch, b[slab % AHEAD]); };
+  const auto add = [&](int slab, int left, auto refill) {
+    add_slab(inputs + slab * SLAB * ROWS, left, b[slab], large, small, refill);
+  };
   weights += 4 * warp.lane;
-  fetch(0, even), fetch(1, odd);  // Past a product's end lie other numbers, which go unused.
+#pragma unroll
+  for (int slab = 0; slab < AHEAD; ++slab) fetch(slab);  // Past the end lie numbers that go unused.
   int left = i.depth;
 #pragma unroll 1
-  for (; left > 2 * SLAB; left -= 2 * SLAB) {
+  for (; left > AHEAD * SLAB; left -= AHEAD * SLAB) {
     if (i.depth - left == early) wait();
-    add_slab(inputs, SLAB, even, large, small, [&] { fetch(2, even); });
-    add_slab(inputs + SLAB * ROWS, SLAB, odd, large, small, [&] { fetch(3, odd); });
-    inputs += 2 * SLAB * ROWS, weights += 2 * FRAGMENT;
+#pragma unroll
+    for (int slab = 0; slab < AHEAD; ++slab) add(slab, SLAB, [&] { fetch(slab + AHEAD); });
+    inputs += AHEAD * SLAB * ROWS, weights += AHEAD * FRAGMENT;
   }
   if (i.depth - left == early) wait();
-  if (left > SLAB) {
-    add_slab(inputs, SLAB, even, large, small, [] {});
-    add_slab(inputs + SLAB * ROWS, left - SLAB - t, odd, large, small, [] {});
-  } else if (left > 0) {
-    add_slab(inputs, left - t, even, large, small, [] {});
-  }
+  if (AHEAD == 2 && left > SLAB) add(0, SLAB, [] {}), add(AHEAD - 1, left - SLAB - t, [] {});
+  else if (left > 0) add(0, left - t, [] {});
 #pragma unroll
   for (int n = 0; n < 4 * STRIPS; ++n) {
     const int s = n / 4, d = n % 2 * 2 + n % 4 / 2;
@@ -161,17 +163,20 @@ __device__ __forceinline__ void make_strips(const Instruction& i, Team warp, con
   }
 }
 
-// Two strips share the work of reading the inputs, which pays once every warp has one.
+// A warp's strips share the work of reading the inputs, which pays while every warp has some. Only
+// a WIDE kernel has the registers for four.
 template <bool BACK>
 __device__ __forceinline__ void dense(const Instruction& i, Team block, const Real* weights) {
-  const int warps = block.warps, share = i.count > warps * STRIP ? 2 : 1;
+  const int warps = block.warps, strips = ceil_div(unsigned(i.count), STRIP);
+  const int share = WIDE && strips > 3 * warps ? 4 : strips > warps ? 2 : 1;
+  int strip = block.warp * share;
 #pragma unroll 1
-  for (int strip = block.warp * share; strip * STRIP < i.count; strip += warps * share) {
-    if (share == 2 && (strip + 1) * STRIP < i.count) {
-      make_strips<BACK, 2>(i, block, weights, strip, 0, [] {});
-    } else {
-      make_strips<BACK, 1>(i, block, weights, strip, 0, [] {});
-    }
+  while (strip < strips) {
+    const int own = min(share, strips - strip);
+    if (WIDE && own == 4) make_strips<BACK, WIDE ? 4 : 1>(i, block, weights, strip, 0, [] {});
+    else if (own >= 2) make_strips<BACK, 2>(i, block, weights, strip, 0, [] {});
+    else make_strips<BACK, 1>(i, block, weights, strip, 0, [] {});
+    strip += WIDE && own == 3 ? 2 : warps * share;
   }
 }
 

@@ -1,7 +1,7 @@
 // A whole flow: each tile of 16 rows goes through all the layers, as a program says.
 //
 // Sizes are the program's, so one build serves every flow with the same kinds of spline.
-// Defines: REAL, TENSOR_CORES, SPLINES, RELAYS, BACKWARD and MOST_THREADS.
+// Defines: REAL, TENSOR_CORES, SPLINES, RELAYS, WIDE, BACKWARD and MOST_THREADS.
 //
 // The first D columns hold the features, and the context follows. Permutations move nothing: the
 // program names other columns, and the first D entries of `tables` say where each result ends up.

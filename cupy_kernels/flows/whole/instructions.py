@@ -53,6 +53,7 @@ class Code(NamedTuple):
     length: int  # The instructions of relays follow.
     tables: NDArray[np.int32]
     picks: NDArray[np.int32]
+    is_wide: bool  # A long product has more than three strips for each of eight warps.
 
 
 def span(first: int, count: int) -> int:
@@ -136,6 +137,7 @@ class Assembler:
             len(self._instructions),
             np.array(self._tables, np.int32),
             np.where(picks == ZERO, self._zero, picks).astype(np.int32),
+            bool(((records["count"] > 24 * STRIP) & (records["depth"] > 4 * SLAB)).any()),
         )
 
 

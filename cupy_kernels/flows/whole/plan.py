@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,22 @@ ROWS = 16
 MAX_TAPE_BYTES = 2**30
 _WEIGHT_THREADS = 128
 _PAGE_BYTES = 1024  # Of shared memory, for instructions.
+
+
+class Build(NamedTuple):
+    """What ``flow.cu`` is compiled for."""
+
+    dtype: str
+    tensor_cores: bool
+    splines: str
+    backward: bool
+    relays: bool
+    wide: bool
+
+    @property
+    def most_threads(self) -> int:
+        """As many as the registers of a multiprocessor serve."""
+        return 256 if self.dtype == "float64" else 512 if self.backward or self.wide else 640
 
 
 def obstacle(layer: Layer, features: int, context: int, dtype: str, device: Device) -> str:
@@ -52,7 +69,7 @@ class FlowPlans:
         self.layout, self._device = Layout(layers, features, context), device
         self._column_bytes = _column_bytes(dtype)
         self._most_columns = (device.shared_per_block - _PAGE_BYTES) // self._column_bytes
-        self._build = dtype, dtype == "float32" and device.arch >= 80
+        self._dtype, self._tensor_cores = dtype, dtype == "float32" and device.arch >= 80
         self._splines = ", ".join(self.layout.splines)
         self._relays = any(stage.network.has_small_steps for stage in self.layout.stages)
 
@@ -66,11 +83,11 @@ class FlowPlans:
 
     def forward_plan(self, tiles: int) -> Plan:
         """Plan ``whole_flow_forward`` for so many tiles of `ROWS` rows."""
-        return self._plan(False, tiles, self.forward.columns)
+        return self._plan(False, tiles, self.forward)
 
     def backward_plan(self, tiles: int) -> Plan:
         """Plan ``whole_flow_backward``."""
-        return self._plan(True, tiles, self.backward.columns)
+        return self._plan(True, tiles, self.backward)
 
     def round_tiles(self, tiles: int) -> int:
         """How many tiles one round of backward takes."""
@@ -85,24 +102,19 @@ class FlowPlans:
     def weights_plan(self, tiles: int) -> Plan:
         """Plan ``whole_flow_weights``, for each round of a batch of so many tiles."""
         grid = len(self.backward.patches), self.shares(tiles)
-        return Plan(_weights_kernel(*self._build), grid, _WEIGHT_THREADS)
+        return Plan(_weights_kernel(self._dtype, self._tensor_cores), grid, _WEIGHT_THREADS)
 
-    def _plan(self, backward: bool, tiles: int, columns: int) -> Plan:
+    def _plan(self, backward: bool, tiles: int, program: Program | Backward) -> Plan:
         relays = self._relays and not backward
-        kernel = _flow_kernel(backward, relays, self._splines, *self._build)
-        threads = 32 * RUNNERS if relays else self._threads(tiles, columns)
-        threads = min(threads, _most_threads(backward, self._build[0]))
-        return Plan(kernel, tiles, threads, columns * self._column_bytes)
+        wide = program.code.is_wide and self._tensor_cores and not relays
+        build = Build(self._dtype, self._tensor_cores, self._splines, backward, relays, wide)
+        threads = 32 * RUNNERS if relays else self._threads(tiles, program.columns, build)
+        return Plan(_flow_kernel(build), tiles, threads, program.columns * self._column_bytes)
 
-    def _threads(self, tiles: int, columns: int) -> int:
+    def _threads(self, tiles: int, columns: int, build: Build) -> int:
         """With few blocks at once, more warps shorten each. With many, they repeat each other."""
         blocks = min(-(-tiles // self._device.multiprocessors), self._most_columns // columns)
-        return 512 if blocks == 1 else 256 if blocks <= 3 else 128
-
-
-def _most_threads(backward: bool, dtype: str) -> int:
-    """As many as the registers of a multiprocessor serve without spills."""
-    return 256 if dtype == "float64" else 512 if backward else 640
+        return min(512 if blocks == 1 else 256 if blocks <= 3 else 128, build.most_threads)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,17 +133,10 @@ def _column_bytes(dtype: str) -> int:
 
 
 @functools.cache
-def _flow_kernel(
-    backward: bool, relays: bool, splines: str, dtype: str, tensor_cores: bool
-) -> Kernel:
-    name = "whole_flow_backward" if backward else "whole_flow_forward"
-    defines: dict[str, Define] = {
-        "REAL": C_TYPE[dtype],
-        "TENSOR_CORES": tensor_cores,
-        "SPLINES": splines,
-    }
-    defines |= {"RELAYS": relays, "BACKWARD": backward}
-    return Kernel(FLOW, name, defines | {"MOST_THREADS": _most_threads(backward, dtype)})
+def _flow_kernel(build: Build) -> Kernel:
+    defines: dict[str, Define] = {"REAL": C_TYPE[build.dtype], "MOST_THREADS": build.most_threads}
+    defines |= {name.upper(): getattr(build, name) for name in Build._fields[1:]}
+    return Kernel(FLOW, "whole_flow_backward" if build.backward else "whole_flow_forward", defines)
 
 
 @functools.cache

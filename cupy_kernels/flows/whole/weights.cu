@@ -20,8 +20,10 @@ struct alignas(16) Patch {
 // Each `add_tiles` takes `count` tiles that lie `stride` apart.
 #if TENSOR_CORES
 // The sum runs over rows, in any order: so a lane takes four that lie side by side.
-__device__ __forceinline__ void add_tiles(const float* tile, int count, i64 stride, Patch patch,
-                                          float (&sums)[8][4]) {
+// It makes STRIPS strips of 8 inputs.
+template <int STRIPS>
+__device__ __forceinline__ void add_strips(const float* tile, int count, i64 stride, Patch patch,
+                                           float (&sums)[8][4]) {
   const int lane = threadIdx.x % WARP, g = lane / 4;
   const float* next_grads = tile + (patch.grads * ROWS + 4 * lane);
   const float* next_values = tile + (patch.values * ROWS + 4 * lane);
@@ -33,6 +35,7 @@ __device__ __forceinline__ void add_tiles(const float* tile, int count, i64 stri
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (count > 0 && g + 8 * i < patch.outputs) load<4>(next_grads + 8 * i * ROWS, grads[i]);
+      if (i >= STRIPS) continue;
       if (count > 0 && g + 8 * i < patch.inputs) load<4>(next_values + 8 * i * ROWS, values[i]);
     }
     next_grads += stride, next_values += stride;
@@ -46,13 +49,20 @@ __device__ __forceinline__ void add_tiles(const float* tile, int count, i64 stri
         const float *upper = grads[2 * m], *lower = grads[2 * m + 1];
         const auto a = mma::Tf32::A::of({upper[r], lower[r], upper[r + 1], lower[r + 1]});
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < STRIPS; ++i) {
           const auto b = mma::Tf32::B::decode(values[i][r], values[i][r + 1]);
           mma::Tf32::add_product(a, b, sums[4 * m + i]);
         }
       }
     }
   }
+}
+
+// Many patches hold little but biases.
+__device__ __forceinline__ void add_tiles(const float* tile, int count, i64 stride, Patch patch,
+                                          float (&sums)[8][4]) {
+  if (patch.inputs < 8) add_strips<1>(tile, count, stride, patch, sums);
+  else add_strips<4>(tile, count, stride, patch, sums);
 }
 
 // Where sums[i][d] lies in the patch.
