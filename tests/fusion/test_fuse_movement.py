@@ -171,6 +171,7 @@ def test_a_dense_block_leaves_torch_no_copy_and_no_sum(device):
     module, x = Dense("list").to(device), channels_last(randn(2, 3, 4, 4, device=device))
     fused = models.fuse(module, strict=True, graphs=False)
     bridge.check(fused, module, x, grad=True, repeatable=False)
+    fused(x)  # Tracing calls torch too.
     called = torch_ops(lambda: torch.autograd.grad(fused(x).sum(), list(module.parameters())))
     assert not {"aten::cat", "aten::add", "aten::add_"} & called
 
