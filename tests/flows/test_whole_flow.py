@@ -1,5 +1,6 @@
 """The whole-flow kernels against the formula of their description."""
 
+import random
 import re
 
 import numpy as np
@@ -51,6 +52,26 @@ def test_values_and_gradients(name, inverse, device):
 
     # A few steep bins make up most of a spline's error, in eager torch too.
     bridge.check_median(case, seeds=3 if "spline" in name else 1, grad=True)
+
+
+def random_flow(seed):
+    choice = random.Random(seed).choice
+    flow = Described(choice([1, 2, 3, 9]), choice([0, 1, 4]), gain=0.4)
+    for _ in range(2):
+        width, activation = choice([1, 3, 8, 17]), choice(["tanh", "elu", "silu"])
+        if (kind := choice(["made", "residual_made", "gated_coupling", "two_nets"])) == "made":
+            width = [width, choice([2, 35])]
+        getattr(flow.permuted(), kind)(ZUKO_AFFINE, width, activation)
+    return flow
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_flows(seed, device):
+    bridge.check(*random_flow(seed).case(device, 9, inverse=seed % 2 == 1), grad=True)
+
+
+def test_an_input_of_no_features_takes_no_other_values_columns(device):
+    bridge.check(*Described(4).gated_coupling(ZUKO_AFFINE).case(device))
 
 
 @both_ways

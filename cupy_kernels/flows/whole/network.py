@@ -83,7 +83,8 @@ class Network:
         for value in dict.fromkeys([*self.inputs, *self.nodes]):
             first = 0
             for other in sorted(taken.values(), key=lambda other: other.start):
-                first = other.stop if first + value.width > other.start else first
+                if first + value.width > other.start:
+                    first = max(first, other.stop)
             column[value], width = first, max(width, first + value.width)
             taken = {each: own for each, own in taken.items() if last_user[each] is not value}
             taken[value] = range(first, first + value.width)
