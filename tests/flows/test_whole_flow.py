@@ -40,7 +40,7 @@ FLOWS = {
     "circular spline": lambda: Described(2).made(CIRCULAR_SPLINE, [6]),
     "long sums": lambda: Described(2, 70).made(ZUKO_AFFINE, (40, 100)),
     "many steps": lambda: Described(12, 1).made(ZUKO_AFFINE, (90, 40)),
-    "only a permutation": lambda: Described(4).permuted(),
+    "only a permutation": lambda: Described(4, 35).permuted(),
 }
 
 
@@ -54,6 +54,15 @@ def test_values_and_gradients(name, inverse, device):
     bridge.check_median(case, seeds=3 if "spline" in name else 1, grad=True)
 
 
+def assert_same_in_float64(flow, device, inverse):
+    kernel, formula, *inputs = flow.case(device, 17, inverse, dtype=torch.float64)
+    wanted = [tensor.requires_grad_() for tensor in inputs if tensor.numel()]
+    results = [function(*inputs) for function in (kernel, formula)]
+    upstream = [torch.randn_like(result) for result in results[0]]
+    grads = [torch.autograd.grad(y, wanted, upstream, materialize_grads=True) for y in results]
+    torch.testing.assert_close((results[0], grads[0]), (results[1], grads[1]), rtol=0, atol=1e-10)
+
+
 def random_flow(seed):
     choice = random.Random(seed).choice
     flow = Described(choice([1, 2, 3, 9]), choice([0, 1, 4]), gain=0.4)
@@ -65,9 +74,9 @@ def random_flow(seed):
     return flow
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_flows(seed, device):
-    bridge.check(*random_flow(seed).case(device, 9, inverse=seed % 2 == 1), grad=True)
+    assert_same_in_float64(random_flow(seed), device, inverse=seed % 2 == 1)
 
 
 def test_an_input_of_no_features_takes_no_other_values_columns(device):
@@ -82,15 +91,11 @@ def test_every_scale_and_activation(inverse, device):
     bridge.check(*flow.case(device, 7, inverse), grad=True)
 
 
+@gpu
 @both_ways
-def test_float64_and_two_kinds_of_spline(inverse, device):
+def test_two_kinds_of_spline(inverse, device):
     flow = Described(3, 2).residual_made(NFLOWS_SPLINE, 18).gated_coupling(ZUKO_SPLINE).lu()
-    kernel, formula, *inputs = flow.case(device, 17, inverse, dtype=torch.float64)
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    results = [function(*inputs) for function in (kernel, formula)]
-    upstream = [torch.randn_like(result) for result in results[0]]
-    grads = [torch.autograd.grad(result, inputs, upstream) for result in results]
-    torch.testing.assert_close((results[0], grads[0]), (results[1], grads[1]), rtol=0, atol=1e-10)
+    assert_same_in_float64(flow, device, inverse)
 
 
 def test_a_card_without_tensor_cores_and_with_little_shared_memory():

@@ -176,7 +176,7 @@ def start(layout: Layout) -> Assembler:
 
 def forward_program(layout: Layout, most_columns: int) -> Program:
     """Write all layers, within ``most_columns``."""
-    assembler, dim, columns = start(layout), layout.features, layout.features + MOST_WARPS
+    assembler, dim, columns = start(layout), layout.features, layout.first_value + MOST_WARPS
     for index, stage in enumerate(layout.stages):
         network = stage.network
         offsets, width = network.reusing_columns()
