@@ -17,11 +17,13 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Between them, they use every package that has a bound.
+# CuPy and NumPy, IPython, matplotlib, tqdm and filelock, and NVRTC for Colab's T4.
 TESTS = [
     "tests/workbench/test_doctor.py::test_this_machine_is_healthy",
     "tests/workbench/test_magics.py",
-    "tests/test_docs.py::test_the_demo_checks_and_says_where_it_runs",
+    "tests/workbench/test_bench.py::test_a_sweep_prints_and_plots",
+    "tests/workbench/test_tune.py::test_a_search_with_the_real_clock_shows_progress",
+    "tests/cards/test_plans.py::test_every_kernel_compiles[75]",
 ]
 
 
