@@ -29,7 +29,8 @@ def find_source(name: str) -> Source | None:
     if Path(name).expanduser().is_file():
         return Source.of(Path(name))
     known = {*map(str, PACKAGE.rglob("*.cu*")), *sources, *overridden()}
-    known.update(file for kernel in live_kernels() for file in _files(kernel))
+    # A kernel that was only planned would have to be assembled, and its files are known already.
+    known.update(file for kernel in live_kernels() if kernel.is_built for file in _files(kernel))
     matches = sorted(path for path in known if path.endswith("/" + name))
     if len(matches) > 1:
         raise LookupError(f"{name} could be any of: {', '.join(map(short_name, matches))}")
@@ -47,7 +48,7 @@ def replace(source: Source, text: str) -> int:
     If it does not compile, this raises `CompileError` and leaves the earlier text in force.
     """
     earlier = source.read() if source.name in overridden() else None
-    users = [kernel for kernel in live_kernels() if source.name in _files(kernel)]
+    users = _users(source)
     override(source.name, text)
     try:
         in_use = set(refresh())
@@ -66,6 +67,17 @@ def revert(names: Iterable[str]) -> None:
     for name in names:
         override(name, None)
     refresh()
+
+
+def _users(source: Source) -> list[Kernel]:
+    """Only a header calls for assembling the kernels that are not built, at 10 ms each."""
+    is_included = source.text is None and not source.name.endswith(".cu")
+    return [
+        kernel
+        for kernel in live_kernels()
+        if kernel.source.name == source.name
+        or ((kernel.is_built or is_included) and source.name in _files(kernel))
+    ]
 
 
 def _files(kernel: Kernel) -> tuple[str, ...]:
