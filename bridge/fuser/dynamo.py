@@ -97,9 +97,22 @@ class Tracer:
 
         A `nested` capture serves another trace, which itself guards the arguments and the modes.
         """
+        try:
+            return self._capture(call, nested, free_batch=not nested)
+        except CaptureError as error:
+            if nested or not error.raised:
+                raise
+        # Some of torch's functions fail on a symbol, as 2.11's weighted cross-entropy does.
+        history, self._history = self._history, {}
+        try:
+            return self._capture(call, nested, free_batch=False)
+        finally:
+            self._history = history
+
+    def _capture(self, call: Call, nested: bool, free_batch: bool) -> Captured:
         scope: dict[str, Any] = {"__builtins__": builtins, "_begin": _begin}
         frame = FunctionType(_call.__code__, scope)
-        with self._tracing(None if nested else call):
+        with self._tracing(call if free_batch else None):
             try:
                 with _function_modes_handed_over():
                     output = convert_frame.fullgraph_capture(frame, tuple(call))

@@ -128,7 +128,7 @@ def compile_ahead(steps: Sequence[Step], given: Mapping[int, Any]) -> None:
         blanks = [
             torch.empty_strided(
                 node.shape, strides or (), dtype=getattr(torch, node.dtype), device="meta"
-            ).requires_grad_(read in trained)
+            ).requires_grad_(read in trained and "float" in node.dtype)
             for node, strides, read in zip(
                 step.function.chain.inputs, step.layouts, step.reads, strict=True
             )

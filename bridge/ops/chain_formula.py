@@ -88,7 +88,9 @@ def _apply(node: Node, args: list[Tensor]) -> Tensor:
         case "resample":
             for each in node.resampling.maps:
                 rows = x.movedim(each.dim, -1)
-                mapped = _resample(rows.reshape(-1, 1, each.inputs), node.resampling, each)
+                # Flattened first, since torch's CUDA pool trusts the stride of a dim of size 1.
+                lines = rows.flatten().view(-1, 1, each.inputs)
+                mapped = _resample(lines, node.resampling, each)
                 x = mapped.reshape(*rows.shape[:-1], each.outputs).movedim(-1, each.dim)
             return x
     raise NotImplementedError(f"no torch formula for {node}")

@@ -2,8 +2,9 @@
 
 import itertools
 
+from cupy_kernels.convs import epilogue
 from cupy_kernels.convs.dims import Dim
-from cupy_kernels.convs.pose import Pose, Problem
+from cupy_kernels.convs.pose import Merge, Pose, Problem
 from cupy_kernels.flows import (
     coupling,
     partials,
@@ -15,6 +16,7 @@ from cupy_kernels.flows import (
 )
 from cupy_kernels.flows.whole import plan as whole
 from cupy_kernels.flows.whole.description import inverse_of
+from cupy_kernels.reductions import casts, scan
 from cupy_kernels.reductions.emit.plan import Layout, plan_chain
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.gradient import differentiate
@@ -85,6 +87,19 @@ def pose_plans(card):
         pose = Pose(Problem(1, 3, 8, (one, wide, wide), False, dtype), "copies", 2)
         yield from (pose.weight_plan(dtype), pose.input_plan(dtype, False)[0])
         yield from (pose.inspect_plan(), pose.mend_plan(dtype, dtype, card))
+        yield pose.weight_backward_plan()
+        merge = Merge(Problem(1, 32, 32, (one, wide, wide), False, dtype, 4), 2)
+        folding = epilogue.Folding(merge, 2, dtype, (None,) * 5, 1e-5)
+        yield from (merge.weight_plan(dtype), epilogue.mend_plan(merge, dtype, True, card))
+        yield epilogue.FoldTable([folding], [(72, 1, 8)]).plan
+
+
+def scan_and_cast_plans(card):
+    shapes = (1, 2, 1), (1, 10**7, 1), (10**6, 9, 1), (3, 5000, 7)
+    for dtype, shape in itertools.product(DTYPES, shapes):
+        planned = scan.plan_scan(scan.Scan("SUM", dtype, dtype), *shape, False, card)
+        yield from (planned.scan, *(planned.before or ()))
+    yield casts.plan_casts([casts.Cast(0, 0, 1)], "float32", "bfloat16")[0]
 
 
 EPILOGUES = [
@@ -96,10 +111,10 @@ EPILOGUES = [
 NCHW, NHWC = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
-def both_ways(epilogue, shape, dtype, source, result, card):
+def both_ways(make, shape, dtype, source, result, card):
     """The plans of a chain and of its gradient. `source` and `result` are orders of the dims."""
     b = Builder()
-    y = epilogue(b, b.input(shape, dtype))
+    y = make(b, b.input(shape, dtype))
     given, returned = dense_strides(shape, source), dense_strides(y.shape, result)
     chain = b.finish([Output(y, dtype, returned)])
     gradient = differentiate(chain, {0: given})
@@ -117,8 +132,8 @@ def chain_plans(card):
         ((2, 1024, 16, 16), "bfloat16", NCHW, NHWC),
         ((1, 4, 256, 256), "float32", NCHW, NCHW),
     ]
-    for epilogue, case in itertools.product(EPILOGUES, cases):
-        yield from both_ways(epilogue, *case, card)
+    for make, case in itertools.product(EPILOGUES, cases):
+        yield from both_ways(make, *case, card)
 
 
 PLANNERS = [
@@ -128,5 +143,6 @@ PLANNERS = [
     elementwise_plans,
     whole_flow_plans,
     pose_plans,
+    scan_and_cast_plans,
     chain_plans,
 ]

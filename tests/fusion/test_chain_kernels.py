@@ -198,7 +198,8 @@ def test_pools(device, kind, layout, shape, pool):
     def build(b, x):
         return getattr(b, f"{kind}_pool")(b.pointwise("tanh", x), pool)
 
-    assert check(build, reference, random(shape, device, layout) / 2) == ["map"]
+    passes = 2 if pool.kernel == (17, 17) else 1  # A large window takes one for each dim.
+    assert check(build, reference, random(shape, device, layout) / 2) == ["map"] * passes
 
 
 def test_max_pool_keeps_nan_and_gives_the_first_tie_the_gradient(device):

@@ -28,7 +28,7 @@ def twins(function, **parts):
 
 def assert_runs_alike(function, *, whole, **parts):
     """Three calls on both sides, from the same seeds. `whole`: the forward is one graph."""
-    fused, eager = twins(function, conv=conv(), **parts)
+    fused, eager = twins(function, conv=nn.Sequential(conv(), nn.Softsign()), **parts)
     for seed, size in enumerate((6, 6, 7)):
         x = randn(2, 3, size, size)
         results = []

@@ -87,7 +87,7 @@ def test_a_cumulative_average_needs_no_number_from_the_gpu():
 
 
 def test_state_that_no_guard_can_follow_falls_back_aloud(captures):
-    module = net(lambda m, x: m.conv(x) * len(m.tag), conv=conv(), tag="")
+    module = net(lambda m, x: m.conv(x) * len(m.tag), conv=nn.Sequential(conv(), nn.ReLU()), tag="")
     fused, x = models.fuse(module), randn(2, 3, 6, 6)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -83,6 +83,7 @@ def test_a_conditioned_block_that_upsamples_stays_in_channels_last():
         h = m.down(F.silu(m.norm1(skip)))
         scale, shift = m.embed(F.silu(time))[:, :, None, None].chunk(2, dim=1)
         h = F.interpolate(F.silu(m.norm2(h) * (1 + scale) + shift), scale_factor=2)
+        h = h.float()  # As CUDA's autocast has it anyway.
         return m.head(F.pad(torch.cat([h, skip], 1), (1, 0, 0, 1)))
 
     convs = {"stem": nn.Conv2d(3, 8, 1), "down": nn.Conv2d(8, 8, 2, 2), "head": nn.Conv2d(16, 3, 3)}

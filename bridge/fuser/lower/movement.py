@@ -61,7 +61,9 @@ def pad(input: Lazy, pad: Sequence[int], mode: str = "constant", value: Any = No
     resampling = Resampling(mode, tuple(reversed(maps)), float(fill))
     # With nothing to add, torch clones.
     signs = tuple(int(amount > 0 and mode != "reflect") for amount in amounts)
-    return _moved(input, lambda b, node: b.resample(node, resampling), _pad_prototype(mode, signs))
+    result = _moved(input, lambda b, x: b.resample(x, resampling), _pad_prototype(mode, signs))
+    result.copies = True
+    return result
 
 
 @lowers("constant_pad_nd")

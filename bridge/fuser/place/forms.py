@@ -46,6 +46,7 @@ class Forms:
 
         self._written: dict[Lazy, Form] = {}
         self._moved: set[Lazy] = set()
+        self._narrowed: dict[Lazy, torch.dtype] = {}
         before_conv: set[Lazy] = set()
         for value in reversed(values):
             if value.role is Role.CONV:
@@ -53,6 +54,8 @@ class Forms:
             elif value in before_conv and value.role is not Role.TORCH:
                 before_conv.update(value.operands)
             if value.role not in IN_TORCH:
+                if value.copies or value.joins is not None:
+                    self._narrowed[value] = self._dtype(value, value in exact)
                 continue
             stays = value in after_conv and value not in exact
             if value.role is Role.CONV or (
@@ -65,7 +68,15 @@ class Forms:
     def _dtype(self, value: Lazy, is_exact: bool) -> torch.dtype:
         """Under autocast, a copy that only convs read can be made in their narrower dtype."""
         wanted = {self.read(user, value).dtype for user in self.users[value]}
-        return wanted.pop() if value.copies and not is_exact and len(wanted) == 1 else value.dtype
+        copies = value.copies or value.joins is not None
+        return wanted.pop() if copies and not is_exact and len(wanted) == 1 else value.dtype
+
+    def stored_dtype(self, value: Lazy) -> torch.dtype:
+        """That in which a chain finds a stored value. Under autocast, it may have been narrowed."""
+        if value.role in IN_TORCH:
+            return self._written[value].dtype
+        is_stored_cat = value.joins is not None and value.role is Role.STAGE
+        return self._narrowed.get(value, value.dtype) if is_stored_cat else value.dtype
 
     def written(self, value: Lazy) -> Form:
         """The form of a value that torch computes."""
@@ -73,6 +84,8 @@ class Forms:
 
     def read(self, user: Lazy, operand: Lazy) -> Form:
         """The form in which `user` reads `operand`."""
+        if user.copies and user in self._narrowed and operand.joins is not None:
+            return Form(self._narrowed[user], None)
         if user.role not in IN_TORCH or (
             user.role is Role.CONV and operand is not user.operands[0]
         ):

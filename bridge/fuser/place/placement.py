@@ -146,9 +146,8 @@ class Placement:
         return self._emit(operator.itemgetter(number), [self._splits[split, source]], "", "")
 
     def _as_stored(self, value: Lazy) -> Form:
-        """The form in which a chain reads a source. Under autocast, torch may have narrowed it."""
-        dtype = self._forms.written(value).dtype if value.role in IN_TORCH else value.dtype
-        return Form(dtype, None)
+        """The form in which a chain reads a source."""
+        return Form(self._forms.stored_dtype(value), None)
 
     def _find(self, value: Lazy, wanted: Form) -> int | None:
         for (dtype, strides), register in self._stored[value].items():
@@ -160,7 +159,7 @@ class Placement:
         return None
 
     def _is_pending(self, value: Lazy) -> bool:
-        return value.build is not None and self._find(value, any_layout(value)) is None
+        return value.build is not None and self._find(value, self._as_stored(value)) is None
 
     def _is_source(self, value: Lazy) -> bool:
         return not self._is_pending(value)
