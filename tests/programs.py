@@ -63,7 +63,8 @@ WRITES = [
     "with torch.no_grad(): {v} = {a}.mul_(0.5)",
 ]
 IN_TORCH = [
-    *("torch.special.ndtr({a})", "{a}.logcumsumexp(-1)", "{a} * (torch.ones_like({b}).cumsum(-1) > 2)"),
+    *("torch.special.ndtr({a})", "{a}.logcumsumexp(-1)"),
+    "{a} * (torch.ones_like({b}).cumsum(-1) > 2)",
     *("m.hooked({a})", "F.dropout2d({a}, 0.3, m.training)"),
     "F.interpolate({a}, size={b}.shape[2:], mode='bicubic')",
     "{a} + torch.rand({a}.shape, device={a}.device, dtype={a}.dtype)",

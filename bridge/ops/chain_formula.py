@@ -152,6 +152,8 @@ def _pointwise(node: Node, args: list[Tensor]) -> Tensor:
     # torch's power by a number has its own gradient at 0.
     if ROWS[node.function].numbers or (node.function == "pow" and numbers):
         operands[1:] = numbers
+    elif node.function == "lerp" and node.args[2].op in ("constant", "scalar"):
+        operands[2] = node.args[2].number  # Then it saves nothing.
     elif node.function == "mul" and numbers:
         # This overload saves no tensor, so backward can run twice, as it can through torch's mean.
         return torch.ops.aten.mul.Scalar(args[0], *numbers)

@@ -128,27 +128,23 @@ struct Erfinv {
 
 // Steps. As in torch, they pass on a gradient of zeros, not none.
 
-struct Staircase {
-  CK_OP grad0(Real, Real) { return 0; }
-};
-struct Sign : Staircase {
+struct Sign {
   CK_OP value(Real x) { return Real((x > 0) - (x < 0)); }
 };
-struct Floor : Staircase {
+struct Floor {
   CK_OP value(Real x) { return floor(x); }
 };
-struct Ceil : Staircase {
+struct Ceil {
   CK_OP value(Real x) { return ceil(x); }
 };
-struct Round : Staircase {
+struct Round {
   CK_OP value(Real x) { return rint(x); }
 };
-struct Trunc : Staircase {
+struct Trunc {
   CK_OP value(Real x) { return trunc(x); }
 };
 struct Frac {
   CK_OP value(Real x) { return x - trunc(x); }
-  CK_OP grad0(Real g, Real) { return g; }
 };
 struct Fmod {
   CK_OP value(Real a, Real b) { return fmod(a, b); }

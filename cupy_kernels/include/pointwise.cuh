@@ -119,8 +119,6 @@ struct Pow {
 // Exact at both ends.
 struct Lerp {
   CK_OP value(Real a, Real b, Real w) { return fabs(w) < Real(0.5) ? fma(w, b - a, a) : fma(w - 1, b - a, b); }
-  CK_OP grad0(Real g, Real, Real, Real w) { return g * (1 - w); }
-  CK_OP grad1(Real g, Real, Real, Real w) { return g * w; }
   CK_OP grad2(Real g, Real a, Real b, Real) { return g * (b - a); }
 };
 

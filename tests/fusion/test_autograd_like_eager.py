@@ -170,7 +170,10 @@ def test_independent_results_have_their_own_backward(like_eager, forward):
 
 
 def assert_runs_backward_twice(x):
-    y = models.fuse(lambda x: (x + 1).mean(1), strict=True)(x.requires_grad_())
+    def forward(x):
+        return (x.frac() + x.floor() + 1).lerp(x, 0.25).mean(1)
+
+    y = models.fuse(forward, strict=True)(x.requires_grad_())
     y[0].backward()
     y[1].backward()
     assert x.grad.eq(0.25).all()

@@ -197,12 +197,16 @@ class _Tape(Builder):
     def _of_pointwise(self, node: Node, index: int, g: Node) -> Node:
         # Arithmetic is spelled out, so that backward does not keep an operand that it never reads.
         match node.function, index:
-            case ("add", _) | ("sub", 0):
+            case ("add" | "frac", _) | ("sub", 0):
                 return g
             case ("neg", _) | ("sub", 1):
                 return self.pointwise("neg", g)
             case "mul", _:
                 return self.mul(g, node.args[1 - index])
+            case "sign" | "floor" | "ceil" | "round" | "trunc", _:
+                return self.pointwise("where", 0, g, 0)
+            case "lerp", 0 | 1:
+                return self.mul(g, node.args[2] if index else self.sub(1, node.args[2]))
             case "where", _:
                 return self.pointwise("where", node.args[0], *((g, 0) if index == 1 else (0, g)))
             case "div", 0:
