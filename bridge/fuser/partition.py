@@ -26,15 +26,27 @@ def partition(graph: fx.Graph) -> list[Part]:
     """The parts in order. The first may hold just the work on numbers that the call was given."""
     work = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     numbers = _work_on_numbers(work)
-    groups: list[list[fx.Node]] = [list(numbers), []]
-    reach, current = results_reached(graph), frozenset[fx.Node]()
+    work, reach = [node for node in work if node not in numbers], results_reached(graph)
+    # A value that leads to no result goes along with its neighbours, unless a later part reads it:
+    # as an output of theirs, it would have them keep tensors for a gradient that never comes.
+    place = {node: index for index, group in enumerate(_grouped(work, reach)) for node in group}
+    for node in reversed(work):
+        readers = [user for user in node.users if user in place]
+        leaves = any(place[user] != place[node] or reach[user] == {user} for user in readers)
+        if leaves and node.meta.get("trained") and not reach[node]:
+            reach[node] = frozenset({node})
+    return [_extract(group) for group in (list(numbers), *_grouped(work, reach)) if group]
+
+
+def _grouped(work: list[fx.Node], reach: dict[fx.Node, frozenset[fx.Node]]) -> list[list[fx.Node]]:
+    groups: list[list[fx.Node]] = [[]]
+    current = frozenset[fx.Node]()
     for node in work:
-        if node not in numbers:
-            if current and reach[node] and reach[node] != current and not _is_item(node):
-                groups.append([])
-            current = reach[node] or current
-            groups[-1].append(node)
-    return [_extract(group) for group in groups if group]
+        if current and reach[node] and reach[node] != current and not _is_item(node):
+            groups.append([])
+        current = reach[node] or current
+        groups[-1].append(node)
+    return groups
 
 
 def is_weight(node: fx.Node) -> bool:

@@ -183,6 +183,20 @@ def test_a_chain_that_keeps_nothing_runs_backward_twice(device):
     assert_runs_backward_twice(randn(2, 4))
 
 
+def test_nothing_is_kept_for_a_value_that_leads_to_no_result(device):
+    def forward(x):
+        shared = x + 1
+        unused = shared.sin()
+        first = -shared
+        unused.cumsum(0)
+        return first, shared + 2
+
+    x = randn(2, 4, requires_grad=True)
+    for result in models.fuse(forward, strict=True)(x):
+        (3 * result).sum().backward()
+    assert x.grad.eq(0).all()
+
+
 def test_a_formula_that_keeps_nothing_runs_backward_twice():
     assert_runs_backward_twice(torch.randn(2, 4))
 
