@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .calls import is_number, name_of, written_by
+from .calls import first_operand, is_number, name_of, written_by
 from .lower.aliasing import alias_groups
+
+_AS_ANOTHER = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
 
 class Part(NamedTuple):
@@ -82,7 +84,7 @@ def results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
     for node in reversed(graph.nodes):
         found = frozenset[fx.Node]()
         if node.meta.get("trained"):
-            found = found.union(*(reach[user] for user in node.users))
+            found = found.union(*(reach[user] for user in node.users if _reads_values(user, node)))
             if any(user.op == "output" for user in node.users) and not is_weight(node):
                 found |= {node}
         is_trained = any(source.meta.get("trained") for source in node.all_input_nodes)
@@ -94,6 +96,14 @@ def results_reached(graph: fx.Graph) -> dict[fx.Node, frozenset[fx.Node]]:
                     found |= {alias}
         reach[node] = found
     return reach
+
+
+def _reads_values(user: fx.Node, node: fx.Node) -> bool:
+    """False if `user` takes only its shape or its dtype, and so passes it no gradient."""
+    name = name_of(user)
+    if name.endswith("_like") or name.startswith("new_"):
+        return node is not first_operand(user)
+    return name not in _AS_ANOTHER or node is first_operand(user)
 
 
 def _extract(nodes: list[fx.Node]) -> Part:

@@ -197,6 +197,20 @@ def test_nothing_is_kept_for_a_value_that_leads_to_no_result(device):
     assert x.grad.eq(0).all()
 
 
+def test_an_op_that_lends_only_its_shape_does_not_pin_its_input(device):
+    def forward(x):
+        filled = torch.zeros_like(x.sin())
+        filled[:] = x.softmax(1)
+        return filled.type_as(x.cos())
+
+    leaf, grads = randn(2, 4, requires_grad=True), []
+    for function in (models.fuse(forward), forward):
+        y = function(x := leaf.clone())
+        x.mul_(2)
+        grads += torch.autograd.grad(y[:, 0].sum(), leaf)
+    torch.testing.assert_close(*grads)
+
+
 def test_a_formula_that_keeps_nothing_runs_backward_twice():
     assert_runs_backward_twice(torch.randn(2, 4))
 
