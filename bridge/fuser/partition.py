@@ -42,11 +42,13 @@ def partition(graph: fx.Graph) -> list[Part]:
 
 def _grouped(work: list[fx.Node], reach: dict[fx.Node, frozenset[fx.Node]]) -> list[list[fx.Node]]:
     groups: list[list[fx.Node]] = [[]]
-    current = frozenset[fx.Node]()
+    last = None
     for node in work:
-        if current and reach[node] and reach[node] != current and not _is_item(node):
-            groups.append([])
-        current = reach[node] or current
+        if reach[node]:
+            # A result ends its part even if what follows may write to it, and so has its reach.
+            if last and (reach[node] != reach[last] or last in reach[last]) and not _is_item(node):
+                groups.append([])
+            last = node
         groups[-1].append(node)
     return groups
 

@@ -211,6 +211,22 @@ def test_an_op_that_lends_only_its_shape_does_not_pin_its_input(device):
     torch.testing.assert_close(*grads)
 
 
+def test_a_result_stays_on_the_way_to_a_dropout_that_is_written_to(device):
+    def forward(x):
+        feature = x.log_softmax(-1)
+        dropped = torch.nn.functional.dropout(feature, 0.3)
+        with torch.no_grad():
+            dropped.mul_(0.5)
+        return dropped.tanh(), feature
+
+    grads = []
+    for function in (models.fuse(forward), forward):
+        torch.manual_seed(0)
+        y, feature = function(randn(2, 4, requires_grad=True))
+        grads += torch.autograd.grad(y.sum(), feature)
+    torch.testing.assert_close(*grads)
+
+
 def test_a_formula_that_keeps_nothing_runs_backward_twice():
     assert_runs_backward_twice(torch.randn(2, 4))
 
