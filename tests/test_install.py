@@ -80,8 +80,8 @@ def test_the_demo_says_what_it_skips(program, monkeypatch, capsys):
     assert "version 11 or later" in printed
 
 
-def test_off_linux_everything_imports_and_the_rest_is_refused_in_a_sentence():
-    printed = run_python("""
+def test_off_linux_everything_imports_and_the_rest_is_refused_in_a_sentence(tmp_path):
+    code = """
         import importlib, os, pkgutil, signal, sys
         import filelock, torch._dynamo, tqdm
 
@@ -110,7 +110,9 @@ def test_off_linux_everything_imports_and_the_rest_is_refused_in_a_sentence():
         refusal("win32", flow)
         refusal("win32", lambda: bridge.load_inline("one", "int f() { return 1; }", functions="f"))
         sys.platform = "linux"
-    """)
+    """
+    # A cached signature would spare the first call CuPy.
+    printed = run_python(code, CUPY_KERNELS_CACHE_DIR=str(tmp_path))
     assert printed.splitlines() == [
         "CUDA kernels need CuPy, even in the emulator, and it has no build for darwin",
         "torch.Size([5]) grading needs Linux, and this system is darwin",
