@@ -186,6 +186,10 @@ IN_PART = {
 }
 
 
+ONE_OF_EACH = ["zuko MAF", "nflows autoregressive", "normflows conditional"]
+each_library = pytest.mark.parametrize("name", ONE_OF_EACH)
+
+
 @pytest.fixture(autouse=True)
 def formula_on_the_cpu(monkeypatch):
     """CPU tensors would run the library's code. The kernel's formula tests the descriptions."""
@@ -199,6 +203,14 @@ def pair(make, device="cpu", dtype=torch.float64):
         for parameter in original.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
     return original, models.fuse_flow(copy.deepcopy(original))
+
+
+def first(flow, test):
+    return next(module for module in flow.modules() if test(module))
+
+
+def masked(flow):
+    return first(flow, lambda module: isinstance(module, nn.Linear) and hasattr(module, "mask"))
 
 
 def inputs_for(flow, rows=5):
