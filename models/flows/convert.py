@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .origin import package_of
 from .planar import PlanarFlow
 from .radial import RadialFlow
 
@@ -105,7 +106,7 @@ _READERS: dict[tuple[str, str], tuple[type, Callable[[Any], dict[str, Tensor]]]]
 def _read(index: int, layer: Any) -> tuple[type, dict[str, Tensor]]:
     """Return our class for ``layer``, and its parameters under our names, a vector first."""
     own = type(layer)
-    key = own.__module__.partition(".")[0], own.__name__
+    key = package_of(own), own.__name__
     if key not in _READERS:
         raise TypeError(
             f"layer {index} is a {own.__module__}.{own.__name__}, "

@@ -1,5 +1,6 @@
 """Runs consecutive coupling layers: as one op if their conditioners allow, else one by one."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
 
 from .coupling import AffineCoupling, Carry, Coupling, SplineCoupling
+from .origin import package_of
 
 # What a call of a layer, or of its conditioner, goes through.
 _METHODS = (
@@ -77,6 +79,8 @@ def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tenso
     first.check_input(x, context)
     if first.event_dim != 1 or not runs_kernels(x):
         return None
+    if _is_patched(nn.Sequential.forward, nn.Linear.forward, nn.ReLU.forward):
+        return None
     batch, dtype, device = x.shape[:-1], x.dtype, x.device
     if context is not None and (context.dim() != x.dim() or context.shape[:-1] != batch):
         return None
@@ -106,6 +110,11 @@ def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tenso
     context = None if context is None else context.reshape(rows, context_size)
     y, log_det = run_layers(x.reshape(rows, -1), context, weights, *run)
     return y.view(x.shape), log_det.view(batch)
+
+
+@functools.lru_cache(maxsize=16)
+def _is_patched(*methods: Any) -> bool:
+    return any(package_of(method) != "torch" for method in methods)
 
 
 def _read_mlp(conditioner: Any, inputs: int, weights: list[Tensor]) -> tuple[int, ...] | None:

@@ -10,6 +10,7 @@ from torch.distributions import Transform
 
 from bridge.ops.spline import Settings
 
+from .origin import package_of, path_of
 from .spline import apply_spline, check_bins
 from .transform import SplineTransform
 
@@ -61,12 +62,6 @@ def unfuse_splines(layer: Any) -> None:
                 layer.shapes = [(bins,), (bins,), (bins - 1,)]
 
 
-def _origin(thing: Any) -> tuple[str, str]:
-    """Name a class or function by package and name, so that neither library has to be imported."""
-    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
-    return package, getattr(thing, "__qualname__", "")
-
-
 def zuko_spline(*parameters: Tensor, bound: float = 5.0, slope: float = 1e-3) -> Transform:
     """Stand in for ``zuko.transforms.MonotonicRQSTransform``."""
     transform = SplineTransform(*parameters, bound=bound, cache_size=0)
@@ -82,41 +77,64 @@ def zuko_circular_spline(*parameters: Tensor, slope: float = 1e-3) -> Transform:
     return ComposedTransform(CircularShiftTransform(bound=math.pi), spline)
 
 
-_ZUKO_SPLINES: dict[tuple[str, str], Callable[..., Transform]] = {
-    ("zuko", "MonotonicRQSTransform"): zuko_spline,
-    ("zuko", "CircularRQSTransform"): zuko_circular_spline,
+ZUKO_CIRCULAR_SPLINE = "zuko.flows.spline.CircularRQSTransform"
+ZUKO_SPLINE = "zuko.transforms.MonotonicRQSTransform"
+_ZUKO_SPLINES: dict[str, Callable[..., Transform]] = {
+    ZUKO_SPLINE: zuko_spline,
+    ZUKO_CIRCULAR_SPLINE: zuko_circular_spline,
 }
 
 
+def split_keywords(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The function in a ``partial`` of keywords alone, and a copy of those."""
+    if isinstance(function, partial) and not function.args:
+        return function.func, dict(function.keywords)
+    return function, {}
+
+
+def _check_bound(bound: Any) -> None:
+    if isinstance(bound, Tensor) and bound.requires_grad:
+        raise ValueError("its bound is trained, and the kernel gives that no gradient")
+
+
 def _zuko_changes(layer: Any) -> Changes | None:
-    univariate, keywords = vars(layer).get("univariate"), {}
-    if isinstance(univariate, partial) and not univariate.args:
-        keywords, univariate = univariate.keywords, univariate.func
+    univariate, keywords = split_keywords(vars(layer).get("univariate"))
     if univariate in _ZUKO_SPLINES.values():
         return {"univariate": layer.univariate}
-    if _origin(univariate) not in _ZUKO_SPLINES:
+    if (ours := _ZUKO_SPLINES.get(path_of(univariate))) is None:
         return None
     bins = layer.shapes[0][-1]
     check_bins(bins)
+    _check_bound(keywords.get("bound"))
     options = {key: keywords[key] for key in ("bound", "slope") if key in keywords}
-    changes: Changes = {"univariate": partial(_ZUKO_SPLINES[_origin(univariate)], **options)}
-    if hasattr(layer, "hyper"):
+    changes: Changes = {"univariate": partial(ours, **options)}
+    methods = [getattr(layer, name) for name in ("forward", "meta") if hasattr(layer, name)]
+    is_zukos = all(package_of(getattr(each, "__func__", None)) == "zuko" for each in methods)
+    if hasattr(layer, "hyper") and is_zukos:
         # The layer then hands over its network's output whole, and gets one gradient back.
         changes["shapes"] = [(3 * bins - 1,)]
     return changes
 
 
-def _nflows_apply(
-    layer: Any, x: Tensor, groups: list[Tensor], inverse: bool, event_dims: int, hidden: int = 1
-) -> tuple[Tensor, Tensor]:
-    settings = Settings(
+def check_nflows_spline(layer: Any, bins: int) -> None:
+    """Refuse a spline of nflows, or of a library that took it over, that the kernels lack."""
+    if layer.tails != "linear":
+        raise ValueError(f"its tails are {layer.tails!r}, and the kernel has only tails='linear'")
+    _check_bound(layer.tail_bound)
+    check_bins(bins)
+    if bins * max(layer.min_bin_width, layer.min_bin_height) > 1:
+        raise ValueError(f"the minimal bin size is too large for {bins} bins")
+
+
+def nflows_settings(layer: Any, hidden: int) -> Settings:
+    """nflows divides width and height logits by the root of its network's ``hidden`` size."""
+    return Settings(
         float(layer.tail_bound),
-        hidden**-0.5,  # nflows divides width and height logits by the root of the hidden size.
+        float(hidden) ** -0.5,
         float(layer.min_bin_width),
         float(layer.min_bin_height),
         float(layer.min_derivative),
     )
-    return apply_spline(x, groups, inverse, event_dims, settings)
 
 
 def nflows_coupling(
@@ -125,7 +143,7 @@ def nflows_coupling(
     """Stand in for ``PiecewiseRationalQuadraticCouplingTransform._piecewise_cdf``."""
     net = layer.transform_net
     hidden = getattr(net, "hidden_features", getattr(net, "hidden_channels", 1))
-    return _nflows_apply(layer, inputs, [transform_params], inverse, 0, hidden)
+    return apply_spline(inputs, [transform_params], inverse, 0, nflows_settings(layer, hidden))
 
 
 def nflows_autoregressive(
@@ -134,7 +152,7 @@ def nflows_autoregressive(
     """Stand in for ``MaskedPiecewiseRationalQuadraticAutoregressiveTransform._elementwise``."""
     hidden = getattr(layer.autoregressive_net, "hidden_features", 1)
     parameters = autoregressive_params.view(*inputs.shape, 3 * layer.num_bins - 1)
-    return _nflows_apply(layer, inputs, [parameters], inverse, 1, hidden)
+    return apply_spline(inputs, [parameters], inverse, 1, nflows_settings(layer, hidden))
 
 
 def nflows_unconditional(
@@ -142,27 +160,27 @@ def nflows_unconditional(
 ) -> tuple[Tensor, Tensor]:
     """Stand in for ``PiecewiseRationalQuadraticCDF._spline``."""
     groups = [layer.unnormalized_widths, layer.unnormalized_heights, layer.unnormalized_derivatives]
-    return _nflows_apply(layer, inputs, groups, inverse, inputs.dim() - 1)
+    return apply_spline(inputs, groups, inverse, inputs.dim() - 1, nflows_settings(layer, 1))
 
 
 _NFLOWS_METHODS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
-    "PiecewiseRationalQuadraticCouplingTransform._piecewise_cdf": nflows_coupling,
-    "MaskedPiecewiseRationalQuadraticAutoregressiveTransform._elementwise": nflows_autoregressive,
-    "PiecewiseRationalQuadraticCDF._spline": nflows_unconditional,
+    "coupling.PiecewiseRationalQuadraticCouplingTransform._piecewise_cdf": nflows_coupling,
+    "autoregressive.MaskedPiecewiseRationalQuadraticAutoregressiveTransform._elementwise": (
+        nflows_autoregressive
+    ),
+    "nonlinearities.PiecewiseRationalQuadraticCDF._spline": nflows_unconditional,
 }
 
 
 def _nflows_changes(layer: Any) -> Changes | None:
-    for qualified, replacement in _NFLOWS_METHODS.items():
-        method = qualified.partition(".")[2]
-        # A subclass with a method of its own computes something else, and is left alone.
-        if _origin(getattr(type(layer), method, None)) != ("nflows", qualified):
+    for path, replacement in _NFLOWS_METHODS.items():
+        method = path.rpartition(".")[2]
+        # A layer with a method of its own computes something else, and is left alone.
+        if path_of(getattr(type(layer), method, None)) != f"nflows.transforms.{path}":
             continue
-        if layer.tails != "linear":
-            raise ValueError(f"the kernel has only tails='linear', got tails={layer.tails!r}")
+        if method in vars(layer) and not is_fused_spline(vars(layer)[method]):
+            continue
         bins = getattr(layer, "num_bins", None) or layer.unnormalized_widths.shape[-1]
-        check_bins(bins)
-        if bins * max(layer.min_bin_width, layer.min_bin_height) > 1:
-            raise ValueError(f"the minimal bin size is too large for {bins} bins")
+        check_nflows_spline(layer, bins)
         return {method: partial(replacement, layer)}
     return None

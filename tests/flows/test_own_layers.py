@@ -1,6 +1,7 @@
 """Our autoregressive and linear layers, and flows whose layers share one kernel."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -297,3 +298,13 @@ def test_bad_inputs_are_named(device, shapes, message):
     flow = AutoregressiveFlow(3, 2, layers=1, hidden=(4,)).to(device)
     with pytest.raises(ValueError, match=message):
         flow.log_prob(*[torch.zeros(shape, device=device) for shape in shapes])
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.ReLU, nn.Sequential])
+def test_a_patch_of_torchs_modules_reaches_the_conditioners(kind, device, monkeypatch):
+    layers = [models.AffineCoupling(mask, hidden=(4,)) for mask in ([1, 0, 1], [0, 1, 0])]
+    flow = models.Flow(3, layers).to(device, torch.float64)
+    x = torch.randn(5, 3, device=device, dtype=torch.float64)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda m, x: forward(m, x) / 2))
+    torch.testing.assert_close(flow(x)[0], layers[1](layers[0](x)[0])[0])

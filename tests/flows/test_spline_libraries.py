@@ -1,9 +1,11 @@
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 import zuko
+from glasflow.nflows import transforms as glasflow
 from nflows import transforms as nflows
 from nflows.nn.nets import ConvResidualNet, ResidualNet
 
@@ -101,3 +103,38 @@ def test_an_unsupported_spline_changes_nothing(device, options, message):
 def test_a_flow_without_splines_is_refused():
     with pytest.raises(ValueError, match="MAF has no rational-quadratic spline"):
         fuse_splines(zuko.flows.MAF(3))
+
+
+def test_glasflows_copy_of_nflows(device):
+    layer = glasflow.MaskedPiecewiseRationalQuadraticAutoregressiveTransform(3, 9, **SPLINE)
+    x = 1.5 * torch.randn(9, 3, device=device, dtype=torch.float64)
+    assert_same(layer, lambda transform: transform(x), device)
+
+
+def test_a_layer_with_a_spline_method_of_its_own_keeps_it():
+    flow = nflows.CompositeTransform([dense_coupling(), dense_coupling()])
+    flow._transforms[1]._piecewise_cdf = own = lambda x, *_, **__: (x, torch.zeros_like(x))
+    assert fuse_splines(flow)._transforms[1]._piecewise_cdf is own
+
+
+def test_a_subclass_of_zukos_layer_still_gets_three_groups(device):
+    class Even(zuko.flows.MaskedAutoregressiveTransform):
+        def meta(self, c, x):
+            first, *rest = zuko.utils.unpack(self.hyper(x).unflatten(-1, (3, -1)), self.shapes)
+            return zuko.transforms.DependentTransform(self.univariate(0 * first, *rest), 1)
+
+    spline = {"univariate": zuko.transforms.MonotonicRQSTransform, "shapes": [(4,), (4,), (3,)]}
+    original = Even(3, hidden_features=(8,), **spline).to(device, torch.float64)
+    x = torch.randn(9, 3, device=device, dtype=torch.float64)
+    torch.testing.assert_close(fuse_splines(copy.deepcopy(original))()(x), original()(x))
+
+
+def test_a_trained_bound_is_refused():
+    bound = torch.nn.Parameter(torch.tensor(2.0))
+    layer = zuko.flows.NSF(3, transforms=1).transform.transforms[0]
+    layer.univariate = functools.partial(layer.univariate, bound=bound)
+    coupling = dense_coupling()
+    coupling.tail_bound = bound
+    for flow in (layer, coupling):
+        with pytest.raises(ValueError, match="bound is trained"):
+            fuse_splines(flow)

@@ -1,7 +1,7 @@
 """Tells whether a module is a library's own, and so computes what its adapter assumes."""
 
 from collections.abc import Callable, Container
-from functools import partial
+from functools import partial, partialmethod
 from types import FunctionType
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bridge.modes import runs_kernels
 from bridge.ops.flow_steps import FlowRunner, Guard, UnfitError, must_run_as_is
 
+from ..origin import package_of, path_of
 from ..spline_libraries import is_fused_spline
 
 # A subclass may define these and still compute the same.
@@ -20,12 +21,6 @@ _HARMLESS = frozenset(
         *("__dict__", "__weakref__"),
     ]
 )
-
-
-def path_of(thing: Any) -> str:
-    """The dotted name of a class or a function. glasflow's copy of nflows counts as nflows."""
-    path = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
-    return path.removeprefix("glasflow.") if path.startswith("glasflow.nflows.") else path
 
 
 def class_among(module: nn.Module, paths: Container[str]) -> type | None:
@@ -63,7 +58,9 @@ def _overridden(guard: Guard, module: nn.Module, known: type) -> str:
             if base not in known.__mro__:
                 if hasattr(known, name) or name in vars(module):
                     return name
-            elif isinstance(value, FunctionType) and _package(value) != _package(base):
+            elif isinstance(value, partial | partialmethod) or (
+                isinstance(value, FunctionType) and package_of(value) != package_of(base)
+            ):
                 return name
     for name, value in vars(module).items():
         is_ours = is_patch(value) or is_fused_spline(value)
@@ -72,15 +69,17 @@ def _overridden(guard: Guard, module: nn.Module, known: type) -> str:
     return ""
 
 
-def _package(thing: Any) -> str:
-    return str(thing.__module__).partition(".")[0]
-
-
 def has_method(module: nn.Module, name: str, paths: Container[str]) -> bool:
     """Whether this method of ``module`` is that of one of these classes."""
     owner, _, method = path_of(getattr(type(module), name, None)).rpartition(".")
     is_free = name not in vars(module) or is_patch(vars(module)[name])
     return is_free and method == name and owner in paths
+
+
+def keeps_method(guard: Guard, module: nn.Module, name: str, paths: Container[str]) -> bool:
+    """`has_method`, of one that we stand in for. A later patch of the class is watched for."""
+    guard.attribute(type(module), name)
+    return has_method(module, name, paths)
 
 
 def is_for_kernels(tensor: Any) -> bool:

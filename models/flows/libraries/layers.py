@@ -22,9 +22,8 @@ from bridge.ops.flow_description import (
 )
 from bridge.ops.flow_guard import source
 from bridge.ops.flow_steps import Guard, Networked, UnfitError
-from bridge.ops.spline import Settings
 
-from ..spline import check_bins
+from ..spline_libraries import check_nflows_spline, nflows_settings
 from .known import recognise
 from .networks import Reader, is_pure
 
@@ -119,18 +118,11 @@ def lu_linear(guard: Guard, layer: Any, features: int, context: int | None) -> l
 
 def spline_of(guard: Guard, layer: Any, bins: int, *sizes: str, network: Any = None) -> Spline:
     """Logits are divided by the root of the first of these ``sizes`` that ``network`` has."""
-    if layer.tails != "linear":
-        raise UnfitError(f"its tails are {layer.tails!r}, and the kernel's are 'linear'")
+    check_nflows_spline(layer, bins)
     if isinstance(layer.tail_bound, Tensor):
         raise UnfitError("its tail_bound is a tensor")
-    check_bins(bins)
-    if bins * max(layer.min_bin_width, layer.min_bin_height) > 1:
-        raise UnfitError(f"the minimal bin size is too large for {bins} bins")
     hidden = next(filter(None, (guard.attribute(network, size) for size in sizes)), 1)
-    least = layer.min_bin_width, layer.min_bin_height, layer.min_derivative
-    return Spline(
-        bins, Settings(float(layer.tail_bound), float(hidden) ** -0.5, *map(float, least))
-    )
+    return Spline(bins, nflows_settings(layer, hidden))
 
 
 def constants(transform: Affine | Spline, targets: Sequence[int], sources: Sequence[Any]) -> Layer:

@@ -14,7 +14,8 @@ from bridge.ops.flow_description import Activation, Entries, Gate, Indices, Inpu
 from bridge.ops.flow_guard import Guard, UnfitError, source
 
 from ..made import MaskedLinear
-from .known import path_of, recognise
+from ..origin import path_of
+from .known import recognise
 
 _FUNCTIONS: dict[Any, tuple[str, float]] = {
     **{getattr(F, name): (name, 1.0) for name in ("elu", "silu", "gelu", "softplus", "mish")},

@@ -16,13 +16,15 @@ from bridge.ops.flow_steps import (
     Guard,
     Layers,
     Step,
+    Steps,
     UnfitError,
     undone,
 )
 from bridge.ops.whole_flow_formula import transform_formula
 
+from ..origin import package_of, path_of
 from . import layers
-from .known import class_among, has_method, is_for_kernels, patch, path_of, recognise
+from .known import class_among, has_method, is_for_kernels, keeps_method, patch, recognise
 
 _COMPOSITE = "nflows.transforms.base.CompositeTransform"
 _INVERSE = "nflows.transforms.base.InverseTransform"
@@ -89,7 +91,7 @@ def run(transform: Any, runner: FlowRunner, way: str, inputs: Any, context: Any 
 @outside_compiler
 def log_prob(flow: Any, runner: FlowRunner, inputs: Any, context: Any) -> Any:
     """Stands in for ``Flow._log_prob``."""
-    if (steps := _with_density(flow, runner, inputs)) is None:
+    if (steps := _with_density(flow, runner, "_log_prob", inputs)) is None:
         return type(flow)._log_prob(flow, inputs, context)
     return steps.log_prob(inputs, flow._embedding_net(context))
 
@@ -97,17 +99,17 @@ def log_prob(flow: Any, runner: FlowRunner, inputs: Any, context: Any) -> Any:
 @outside_compiler
 def glasflow_log_prob(flow: Any, runner: FlowRunner, inputs: Any, conditional: Any = None) -> Any:
     """Stands in for glasflow's ``Flow.log_prob``."""
-    if (steps := _with_density(flow, runner, inputs)) is None:
+    if (steps := _with_density(flow, runner, "log_prob", inputs)) is None:
         return type(flow).log_prob(flow, inputs, conditional)
     return steps.log_prob(inputs, conditional)
 
 
-def _with_density(flow: Any, runner: FlowRunner, inputs: Any) -> Any:
-    """The steps of ``flow``, if they may add its base's density themselves."""
+def _with_density(flow: Any, runner: FlowRunner, method: str, inputs: Any) -> Steps | None:
+    """The steps of ``flow``, if they may stand for ``method`` and add the base's density."""
     if not is_for_kernels(inputs) or inputs.dim() != 2:
         return None
     steps = runner.current(flow, _read_flow)
-    is_standard = steps.noted(_is_standard, flow, inputs.shape[1], inputs.dtype)
+    is_standard = steps.noted(_is_standard, flow, method, inputs.shape[1], inputs.dtype)
     return steps if steps.steps and is_standard else None
 
 
@@ -117,7 +119,9 @@ def _read_flow(flow: Any, guard: Guard) -> list[Step]:
     return [] if any(isinstance(step.describe, str) for step in steps) else steps
 
 
-def _is_standard(guard: Guard, flow: Any, features: int, dtype: torch.dtype) -> bool:
+def _is_standard(guard: Guard, flow: Any, method: str, features: int, dtype: torch.dtype) -> bool:
+    if not keeps_method(guard, flow, method, (_FLOW, _GLASFLOW)):
+        return False
     base = guard.attribute(flow, "_distribution")
     try:
         recognise(guard, base, [_NORMAL])
@@ -139,7 +143,7 @@ def _scale_of(layer: Any, default: Affine) -> Affine:
     if function is None:
         return default
     is_torchs = function in (torch.exp, torch.sigmoid, nn.functional.softplus)
-    if is_torchs or path_of(function).startswith(("nflows.", "glasflow.")):
+    if is_torchs or package_of(function) in ("nflows", "glasflow"):
         raw = torch.tensor([-1e4, -9, -1, 0.3, 2, 9, 1e4], dtype=torch.float64, device="cpu")
         scales = function(raw)
         low, high = scales[0].item(), scales[-1].item()

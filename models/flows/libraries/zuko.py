@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,10 +34,17 @@ from bridge.ops.flow_steps import (
 )
 from bridge.ops.spline import Settings
 
+from ..origin import path_of
 from ..spline import check_bins
-from ..spline_libraries import zuko_circular_spline, zuko_spline
+from ..spline_libraries import (
+    ZUKO_CIRCULAR_SPLINE,
+    ZUKO_SPLINE,
+    split_keywords,
+    zuko_circular_spline,
+    zuko_spline,
+)
 from . import layers
-from .known import class_among, has_method, patch, path_of, recognise
+from .known import class_among, has_method, keeps_method, patch, recognise
 from .nflows import sbi_standardizing
 
 _FLOW, _COMPOSED = "zuko.lazy.Flow", "zuko.lazy.LazyComposedTransform"
@@ -45,6 +52,7 @@ _INVERSE, _UNCONDITIONAL = "zuko.lazy.LazyInverse", "zuko.lazy.UnconditionalTran
 _AUTOREGRESSIVE = "zuko.flows.autoregressive.MaskedAutoregressiveTransform"
 _COUPLING = "zuko.flows.coupling.GeneralCouplingTransform"
 _ELEMENTWISE = "zuko.flows.gaussianization.ElementWiseTransform"
+_LU_LINEAR = "zuko.transforms.LULinearTransform"
 _CONDITIONED = (_AUTOREGRESSIVE, _COUPLING, _ELEMENTWISE)
 
 
@@ -63,15 +71,26 @@ class Leaf(NamedTuple):
         return transform.inv if self.inverted else transform
 
 
-@dataclass(eq=False)
 class Group:
-    """Neighbouring leaves that make one transform."""
+    """Neighbouring leaves that make one transform.
 
-    leaves: list[Leaf]
-    runner: FlowRunner = field(default_factory=FlowRunner)
+    Attributes:
+        early_weights: The parameter tables that zuko reads as it makes the transforms. It reads
+            the other weights at each use.
+    """
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves, self._runner = leaves, FlowRunner()
+        early = nn.ModuleList(leaf.module for leaf in leaves if _is_read_early(leaf.module))
+        self.early_weights = [each._parameters for each in early.modules() if each._parameters]
 
     def steps(self) -> Steps:
-        return self.runner.current(self, _read_group)
+        return self._runner.current(self, _read_group)
+
+
+def _is_read_early(layer: nn.Module) -> bool:
+    is_lu = path_of(getattr(layer, "f", None)) == _LU_LINEAR
+    return is_lu or class_among(layer, [_ELEMENTWISE]) is not None
 
 
 def _read_group(group: Group, guard: Guard) -> list[Step]:
@@ -154,6 +173,8 @@ def _no_steps(module: nn.Module, guard: Guard) -> list[Step]:
 
 def _read_flow(guard: Guard, flow: Any) -> tuple[Group, Callable[[], Tensor]] | None:
     """The one group and the base's mean, if that is all there is to ``flow``."""
+    if not keeps_method(guard, flow, "forward", [_FLOW]):
+        return None
     parts = _grouped(guard, guard.attribute(flow, "transform"), False)
     if len(parts) != 1 or not isinstance(parts[0], Group):
         return None
@@ -235,13 +256,11 @@ def _arguments(module: Any, *names: str) -> list[str]:
 
 def _univariate(layer: Any) -> tuple[Affine | Spline, int]:
     """The transform of a layer, and how many parameters are given."""
-    function, options = layer.univariate, {}
-    if isinstance(function, partial) and not function.args:
-        options, function = dict(function.keywords), function.func
+    function, options = split_keywords(layer.univariate)
     path, shapes = path_of(function), [tuple(shape) for shape in layer.shapes]
     slope = options.pop("slope", 1e-3)
-    circular = path in ("zuko.flows.spline.CircularRQSTransform", path_of(zuko_circular_spline))
-    if circular or path in ("zuko.transforms.MonotonicRQSTransform", path_of(zuko_spline)):
+    circular = path in (ZUKO_CIRCULAR_SPLINE, path_of(zuko_circular_spline))
+    if circular or path in (ZUKO_SPLINE, path_of(zuko_spline)):
         bins, bound = (layer.total + 1) // 3, math.pi if circular else options.pop("bound", 5.0)
         check_bins(bins)
         fits = shapes in ([(bins,), (bins,), (bins - 1,)], [(3 * bins - 1,)])
@@ -331,7 +350,7 @@ def _unconditional(guard: Guard, module: Any, features: int, context: int | None
 
 _UNCONDITIONALS = {
     "torch.distributions.transforms.AffineTransform": _affine,
-    "zuko.transforms.LULinearTransform": _lu_linear,
+    _LU_LINEAR: _lu_linear,
     "zuko.transforms.PermutationTransform": _permutation,
 }
 _LAYERS: dict[str, Callable[..., Layers]] = {
