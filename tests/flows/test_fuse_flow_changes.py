@@ -1,7 +1,9 @@
 """A fused flow follows whatever is done to its weights, layers, hooks and code."""
 
 import copy
+import functools
 
+import glasflow
 import normflows as nf
 import pytest
 import torch
@@ -24,8 +26,10 @@ from flow_libraries import (
     normflows_flow,
     pair,
     spline_layer,
+    zuko_flow,
+    zuko_layer,
 )
-from nflows import transforms
+from nflows import flows, transforms
 from torch import nn
 
 import models
@@ -164,12 +168,69 @@ def test_overrides_are_respected():
     assert_same(fused, original)
 
 
-def test_a_later_patch_of_the_library_is_respected(monkeypatch):
+def halving(method):
+    return lambda self, *args: method(self, *(arg / 2 for arg in args))
+
+
+PATCHES = {
+    "plain": halving,
+    "under the library's name": lambda method: functools.wraps(method)(halving(method)),
+    "no function": lambda method: functools.partialmethod(halving(method)),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+@pytest.mark.parametrize(
+    ("name", "owner", "method"),
+    [
+        ("zuko MAF", zuko.nn.MaskedLinear, "forward"),
+        ("zuko MAF", zuko.lazy.Flow, "forward"),
+        ("nflows couplings", nn.Linear, "forward"),
+        ("nflows couplings", flows.Flow, "_log_prob"),
+        ("glasflow RealNVP", glasflow.flows.base.Flow, "log_prob"),
+    ],
+)
+def test_a_later_patch_of_the_library_is_respected(name, owner, method, patch, monkeypatch):
+    original, fused = pair(WHOLE[name])
+    inputs = inputs_for(original)
+    before = log_prob(fused, *inputs)
+    monkeypatch.setattr(owner, method, PATCHES[patch](getattr(owner, method)))
+    assert not torch.allclose(log_prob(original, *inputs), before)
+    assert_same(fused, original, inputs, samples=False)
+
+
+def test_a_transform_that_borrows_zukos_name_is_unknown():
+    affine = zuko.transforms.MonotonicAffineTransform
+    doubled = functools.wraps(affine, updated=())(lambda shift, scale: affine(2 * shift, scale))
+    original, fused = pair(lambda: zuko_flow(zuko_layer(univariate=doubled), zuko_layer()))
+    assert_same(fused, original)
+
+
+def test_a_distribution_follows_its_transform_being_replaced():
     original, fused = pair(WHOLE["zuko MAF"])
-    assert_same(fused, original)
-    forward = zuko.nn.MaskedLinear.forward
-    monkeypatch.setattr(zuko.nn.MaskedLinear, "forward", lambda self, x: forward(self, x) / 2)
-    assert_same(fused, original)
+    x, context = inputs_for(original)
+    distributions = fused(context), original(context)
+    for distribution in distributions:
+        distribution.transform = distribution.transform.inv
+    torch.testing.assert_close(*(each.log_prob(x) for each in distributions))
+
+
+@pytest.mark.parametrize("change", ["weights", "context", "functional_call"])
+def test_a_distribution_that_zuko_would_have_frozen_refuses_other_weights(change):
+    original, fused = pair(lambda: zuko.flows.MAF(1, CONTEXT, transforms=1))
+    x, context = torch.randn(4, 1).double(), torch.randn(4, CONTEXT).double()
+    old = fused(context)
+    for each in (old, copy.deepcopy(old)):
+        torch.testing.assert_close(each.log_prob(x), original(context).log_prob(x))
+    if change == "functional_call":
+        doubled = {name: 2 * weight for name, weight in fused.named_parameters()}
+        old = torch.func.functional_call(fused, doubled, context)
+    else:
+        (context if change == "context" else next(fused.parameters())).detach().mul_(2)
+    for use in (lambda: old.log_prob(x), old.sample, lambda: old.transform.inv(x)):
+        with pytest.raises(RuntimeError, match="Call the flow again"):
+            use()
+    assert fused(context).log_prob(x).isfinite().all()
 
 
 def test_a_conditioner_of_ones_own_is_called_each_time(built):

@@ -13,11 +13,40 @@ from zuko.distributions import NormalizingFlow
 from zuko.transforms import ComposedTransform
 
 from bridge.fuser.outside import outside_compiler
+from bridge.ops.flow_steps import Steps
 
 from .known import is_for_kernels
 from .zuko import Group
 
 __all__ = ["ComposedTransform", "FusedFlow", "FusedTransform"]
+
+
+class _EarlyInputs:
+    """What zuko would have read by now. We read it at each use, so it must stay as it is."""
+
+    def __init__(self, group: Group, context: Any) -> None:
+        self._group, self._context = group, context
+        self._tensors = self._present()  # Held, so that no other tensor gets one's id.
+        self._stamps = _stamps(self._tensors)
+
+    def check(self) -> None:
+        if _stamps(self._present()) != self._stamps:
+            raise RuntimeError(
+                "the weights or the context have changed since this flow was called. zuko's "
+                "ElementWiseTransform and LULinearTransform would go on with the old ones, which a "
+                "fused flow does not keep. Call the flow again, or keep a deep copy of it"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _EarlyInputs, (self._group, self._context)
+
+    def _present(self) -> list[Tensor]:
+        weights = [weight for table in self._group.early_weights for weight in table.values()]
+        return [value for value in (*weights, self._context) if isinstance(value, Tensor)]
+
+
+def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
 class FusedTransform(ComposedTransform):
@@ -26,12 +55,19 @@ class FusedTransform(ComposedTransform):
     domain_dim = codomain_dim = 1
     bijective = True
 
-    def __init__(self, group: Group, context: Any, inverted: bool = False) -> None:
+    def __init__(
+        self, group: Group, context: Any, inverted: bool = False, early: _EarlyInputs | None = None
+    ) -> None:
         Transform.__init__(self)
         self._group, self._context, self._inverted = group, context, inverted
+        if early is None and group.early_weights:
+            early = _EarlyInputs(group, context)
+        self._early = early
 
     @property
     def transforms(self) -> list[Transform]:
+        if self._early and not torch.compiler.is_compiling():
+            self._early.check()
         own = [leaf(self._context) for leaf in self._group.leaves]
         return [transform.inv for transform in reversed(own)] if self._inverted else own
 
@@ -43,13 +79,13 @@ class FusedTransform(ComposedTransform):
 
     @property
     def inv(self) -> "FusedTransform":
-        return FusedTransform(self._group, self._context, not self._inverted)
+        return FusedTransform(self._group, self._context, not self._inverted, self._early)
 
     @outside_compiler
     def call_and_ladj(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not is_for_kernels(x):
             return super().call_and_ladj(x)
-        return self._group.steps().run(x, self._context, self._inverted)
+        return self._steps().run(x, self._context, self._inverted)
 
     @outside_compiler
     def _call(self, x: Tensor) -> Tensor:
@@ -57,6 +93,11 @@ class FusedTransform(ComposedTransform):
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self.inv._call(y)
+
+    def _steps(self) -> Steps:
+        if self._early:
+            self._early.check()
+        return self._group.steps()
 
 
 class FusedFlow(NormalizingFlow):
@@ -66,8 +107,8 @@ class FusedFlow(NormalizingFlow):
 
     def __init__(self, group: Group, lazy_base: Any, loc: Tensor, context: Tensor | None) -> None:
         Distribution.__init__(self, validate_args=False)
-        self._group, self._lazy_base, self._loc, self._context = group, lazy_base, loc, context
-        self.transform = FusedTransform(group, context)
+        self._lazy_base, self._loc, self._context = lazy_base, loc, context
+        self.transform = self._fused = FusedTransform(group, context)
 
     @cached_property
     def base(self) -> Distribution:
@@ -81,7 +122,7 @@ class FusedFlow(NormalizingFlow):
     def log_prob(self, x: Tensor) -> Tensor:
         if not self._is_untouched() or x.shape[-1:] != self._loc.shape:
             return super().log_prob(x)
-        return self._group.steps().log_prob(x, self._context)
+        return self._fused._steps().log_prob(x, self._context)
 
     @outside_compiler
     def rsample(self, shape: Any = ()) -> Tensor:
@@ -89,10 +130,9 @@ class FusedFlow(NormalizingFlow):
             return super().rsample(shape)
         batch = () if self._context is None else self._context.shape[:-1]
         noise = self._loc.new_empty(torch.Size(shape) + batch + self._loc.shape).normal_()
-        return self._group.steps().run(noise, self._context, inverse=True)[0]
+        return self._fused._steps().run(noise, self._context, inverse=True)[0]
 
     def _is_untouched(self) -> bool:
         """Whether nobody can have changed the base, and the transform is still the group's."""
-        if not is_for_kernels(self._loc) or "base" in vars(self):
-            return False
-        return type(self.transform) is FusedTransform and self.transform._group is self._group
+        is_ours = self.transform is self._fused and "base" not in vars(self)
+        return is_ours and is_for_kernels(self._loc)
