@@ -20,16 +20,16 @@ ops: dict[str, Op] = {}
 # An op named `family:text` is made from that text, for a device, when a graph asks for it.
 families: dict[str, Callable[[str, torch.device], Op]] = {}
 
+# "w" is an integer in two halves, since a float would round a seed. Older programs have "i".
 _TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+_HALF = 2**32
 
 
 def call(name: str, tensors: Sequence[Tensor], options: Sequence[Any] = ()) -> list[Tensor]:
     """The op's results, followed by what it keeps for backward."""
     save = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
-    # torch.export cannot save a list of mixed numbers, so their types go before the name.
-    types = ["b" if isinstance(n, bool) else "i" if isinstance(n, int) else "f" for n in options]
-    numbers: list[Number] = [float(option) for option in options]
-    return _forward(f"{''.join(types)}|{name}", list(tensors), numbers, save)
+    types, numbers = _as_floats(options)
+    return _forward(f"{types}|{name}", list(tensors), numbers, save)
 
 
 def call_backward(
@@ -45,9 +45,31 @@ def call_backward(
     return [next(found) if need else None for need in needs]
 
 
+def _as_floats(options: Sequence[Any]) -> tuple[str, list[Number]]:
+    """A letter for each option's type, and the values: torch.export cannot save a mixed list."""
+    types = ""
+    numbers: list[Number] = []
+    for option in options:
+        if isinstance(option, (int, torch.SymInt)) and not isinstance(option, bool):
+            types += "w"
+            numbers += [float(option // _HALF), float(option % _HALF)]
+        else:
+            types += "b" if isinstance(option, bool) else "f"
+            numbers.append(float(option))
+    return types, numbers
+
+
+def _from_floats(types: str, numbers: Sequence[Any]) -> list[Any]:
+    rest = iter(numbers)
+    return [
+        int(next(rest)) * _HALF + int(next(rest)) if letter == "w" else _TYPES[letter](next(rest))
+        for letter in types
+    ]
+
+
 def _find(name: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Op, Any]:
     types, _, name = name.rpartition("|")
-    options = [_TYPES[t](n) for t, n in zip(types, numbers, strict=True)] if types else numbers
+    options = _from_floats(types, numbers) if types else numbers
     family, _, text = name.partition(":")
     return families[family](text, tensors[0].device) if text else ops[name], tuple(options)
 

@@ -60,6 +60,16 @@ def test_only_what_backward_names_is_kept(device):
     assert x.grad.tolist() == [2] * 5
 
 
+def test_a_compiled_call_keeps_every_bit_of_an_integer():
+    op = bridge.op("seeded", lambda x, seed: x * (seed % 999), lambda grad, seed: grad * (seed % 7))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, seed: op(x, seed), backend="aot_eager", fullgraph=True)
+    for seed in (2**60 + 77, -(2**60) - 5, -3):
+        y = compiled(x := torch.ones(1, requires_grad=True), seed)
+        y.backward()
+        assert (y.item(), x.grad.item()) == (seed % 999, seed % 7)
+
+
 def test_results_do_not_alias_arguments(device):
     op = bridge.op("add", lambda a, b: (a + b, a), lambda grad: (grad, grad))
     a, b = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
