@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     groups: int = 1
 
 
-class _Posing:
+class Posing:
     """What every pose has: a weight of its own, and a result that may need mending.
 
     Attributes:
@@ -44,7 +44,7 @@ class _Posing:
     weight_shape: tuple[int, ...]
     result_shape: tuple[int, ...]
     groups = 1
-    _weight_kernel: str
+    _weight_kernel: tuple[Path, str]
 
     @property
     def pack(self) -> int:
@@ -73,7 +73,7 @@ class _Posing:
 
     def weight_plan(self, weight_dtype: str) -> Plan:
         """Plan the kernel that makes the weight."""
-        kernel = kernel_of(SOURCE, self._weight_kernel, weight_dtype, self.problem.dtype)
+        kernel = kernel_of(*self._weight_kernel, weight_dtype, self.problem.dtype)
         return Plan(kernel, -(-math.prod(self.weight_shape) // BLOCK), BLOCK)
 
     def inspect_plan(self) -> Plan:
@@ -90,10 +90,10 @@ class _Posing:
         return Plan(kernel, _MENDING_BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors, BLOCK)
 
 
-class Merge(_Posing):
+class Merge(Posing):
     """`problem` with every `count` of its groups as one, whose weight is block-diagonal."""
 
-    _weight_kernel = "merge_weight"
+    _weight_kernel = SOURCE, "merge_weight"
 
     def __init__(self, problem: Problem, count: int) -> None:
         self.problem, self.count, self.groups = problem, count, problem.groups // count
@@ -104,7 +104,7 @@ class Merge(_Posing):
         self.result_shape = (batch, outputs, *(dim.output for dim in dims))
 
 
-class Summed(_Posing):
+class Summed(Posing):
     """The data gradient of `problem`, which has stride 1, summed over each pixel's `repeats`."""
 
     def __init__(self, problem: Problem, repeats: tuple[int, ...]) -> None:
@@ -117,12 +117,12 @@ class Summed(_Posing):
         self.result_shape = (problem.batch, problem.inputs, *(dim.output for dim in dims))
 
 
-class Pose(_Posing):
+class Pose(Posing):
     """`problem`, which has one group, as a plain conv whose width has `form` and `fold`.
 
     The form "blocks" gives "copies" to every dim, which is space-to-depth. With `flat`, the depth
-    goes into the channels. Channels are padded to 16 bytes, without which cuDNN pads them itself
-    or leaves the tensor cores out.
+    goes into the channels. The height, and a depth that does not, are folded by `rows`. Channels
+    are padded to 16 bytes, without which cuDNN pads them itself or leaves the tensor cores out.
 
     Attributes:
         copies: whether the input goes through ``pose_input``. If not, it is a view.
@@ -130,10 +130,15 @@ class Pose(_Posing):
         needs_mending: whether it makes another thing of an infinity or a NaN than `problem` does.
     """
 
-    _weight_kernel = "pose_weight"
+    _weight_kernel = SOURCE, "pose_weight"
 
     def __init__(
-        self, problem: Problem, form: Form | Literal["blocks"], fold: int = 1, flat: bool = False
+        self,
+        problem: Problem,
+        form: Form | Literal["blocks"],
+        fold: int = 1,
+        flat: bool = False,
+        rows: int = 1,
     ) -> None:
         self.problem, self.flat = problem, flat
         (depth, height, width), transposed = problem.dims, problem.transposed
@@ -143,8 +148,10 @@ class Pose(_Posing):
         if form == "blocks" or (form == "cells" and is_no_view):
             form = "copies"
         self.dims = (
-            pose_dim(depth, transposed, 1, "windows" if flat else others),
-            pose_dim(height, transposed, 1, others),
+            pose_dim(depth, transposed, 1, "windows")
+            if flat
+            else pose_dim(depth, transposed, rows if depth.output > 1 else 1, others),
+            pose_dim(height, transposed, rows if height.output > 1 else 1, others),
             pose_dim(width, transposed, fold, form),
         )
         used = problem.inputs * math.prod(dim.cell for dim in self.dims)

@@ -21,7 +21,7 @@ import bridge
 import models
 from bridge.fuser.convs.choices import Choice
 from bridge.fuser.convs.gradients import Passes
-from bridge.fuser.convs.variants import FOLDS, FORMS, Variant
+from bridge.fuser.convs.variants import FLIPPED, FOLDS, FORMS, Variant
 
 gpu = pytest.mark.gpu
 
@@ -44,7 +44,8 @@ def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
     for _ in range(20 if groups == 1 else 8):
         layer, x = random_conv(rng, groups)
         variants = [
-            Variant(rng.choice(FORMS), rng.choice(FOLDS[:2]), rng.random() < 0.5) for _ in "fdw"
+            Variant(rng.choice(FORMS), rng.choice(FOLDS[:2]), rng.random() < 0.5, rows=rows)
+            for rows in rng.choices([1, 1, 2], k=3)
         ]
         if groups > 1:
             variants = [Variant(merge=rng.choice([1, 2, 3, 6])) for _ in "fdw"]
@@ -61,6 +62,31 @@ def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
             assert found[2].is_contiguous()
             launched |= names(launches)
     assert ("pose_weight_backward" if groups == 1 else "merge_weight") in launched
+
+
+def test_a_grouped_transposed_pass_as_a_plain_conv(device, planning_only, monkeypatch):
+    choose_by(monkeypatch, everywhere(FLIPPED))
+    rng, launched = random.Random(0), set()
+    for _ in range(12):
+        layer, x = random_conv(rng, 4)
+        exact, fused = in_float64(layer), models.fuse(layer.to(device))
+        grad = spoil(rng, torch.empty_like(exact(x.double())).random_(-2, 3))
+        with bridge.trace() as launches:
+            found = results(layer, x.to(device), grad, fused)
+        for ours, theirs in zip(found[:2], results(exact, x.double(), grad), strict=False):
+            assert_exact(ours, theirs, f"{layer}, {x.shape}")
+        launched |= names(launches)
+    assert {"flip_weight", "spread_pixels"} <= launched
+
+
+def test_an_infinite_weight_spoils_no_zero_between_the_pixels(device, planning_only, monkeypatch):
+    choose_by(monkeypatch, everywhere(FLIPPED))
+    layer = with_exact_numbers(nn.Conv2d(8, 8, 3, 2, 1, groups=8))
+    layer.weight.data[2, 0, 1, 0] = torch.inf
+    x, grad = torch.ones(2, 8, 6, 5), torch.ones(2, 8, 3, 3)
+    expected, fused = results(in_float64(layer), x.double(), grad)[1], models.fuse(layer.to(device))
+    for _ in range(3):  # The last is a replay.
+        assert_exact(results(layer, x.to(device), grad, fused)[1], expected, "the data gradient")
 
 
 def test_an_upsampling_folds_into_all_three_passes(device, planning_only, monkeypatch):

@@ -169,22 +169,24 @@ class PosedConv(_Mending):
         if pose.needs_mending:
             self.kernels += [plan.kernel for plan in self._mend_plans]
 
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        given = x.resolve_neg(), weight.resolve_neg()
-        cells, posed, flag = self._before.run(None, given, self._operands, *given)
+    def __call__(self, x: Tensor, weight: Tensor, cells: Tensor | None = None) -> Tensor:
+        """The caller may have the `cells` of x already."""
+        given, copies = (x.resolve_neg(), weight.resolve_neg()), self.pose.copies and cells is None
+        copied, posed, flag = self._before.run(copies, given, self._operands, *given, copies)
+        cells = copied if copies else cells
         result = self._convolve(self._cells(given[0]) if cells is None else cells, posed)
         if flag is not None:
             self._after.run(None, (*given, result, flag), self._mend, *given, result, flag)
         return result.as_strided(self.shape, self.strides, self._start).detach()
 
-    def _operands(self, x: Tensor, weight: Tensor) -> Results:
-        """The cells if they are a copy, the posed weight, and if it needs mending a flag."""
+    def _operands(self, x: Tensor, weight: Tensor, copies: bool) -> Results:
+        """The cells if it `copies` them, the posed weight, and if it needs mending a flag."""
         finish_compiling(self.kernels, self._card)
         pose = self.pose
         flag = x.new_empty(1, dtype=torch.int32) if pose.needs_mending else None
         posed = self._empty(pose.weight_shape)
         run(self._weight_plan, in_5d(weight), strided(posed), flag, pose.struct)
-        cells = self._cells(x) if pose.copies else None
+        cells = self._cells(x) if copies else None
         return cells, posed.as_strided(*self._cells.for_torch(pose.weight_shape)), flag
 
     def _convolve(self, cells: Tensor, weight: Tensor) -> Tensor:

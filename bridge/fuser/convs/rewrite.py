@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bridge.ops.chain import Executor
 from cupy_kernels.convs.epilogue import Folding
+from cupy_kernels.convs.flip import Flip
 from cupy_kernels.convs.pose import Merge, Pose
 from cupy_kernels.reductions.ir.nodes import Chain, Node, Output, Shape, dense_strides
 
@@ -13,6 +14,7 @@ from ..lower.lazy import dtype_name
 from ..steps import Step, executor_of
 from .conv import Conv, EagerConv, MatmulConv
 from .epilogue import adds_only_its_bias, epilogue_of
+from .flipped import FlippedConv
 from .fused import FoldWeights, FusedConv
 from .posed import MergedConv, PosedConv
 from .region import (
@@ -24,7 +26,7 @@ from .region import (
     substituted,
     with_chain,
 )
-from .variants import EAGER, FEW_CHANNELS, FORMS, UPSAMPLING, Variant, can_fuse, can_merge
+from .variants import EAGER, FEW_CHANNELS, FLIPPED, FORMS, UPSAMPLING, Variant, can_fuse, can_merge
 
 
 def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> list[Step]:
@@ -41,6 +43,8 @@ def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> 
     if variant.merge > 1 and can_merge(conv.problem, variant.merge):
         function = MergedConv(conv, Merge(conv.problem, variant.merge))
         return with_function(region, function, in_words(conv, variant))
+    if variant == FLIPPED and Flip(conv.problem).fits:
+        return with_function(region, FlippedConv(conv), in_words(conv, variant))
     if variant == UPSAMPLING and (repeats := repeats_of(region)):
         folded = upsampling_pose(conv, repeats)
         return (
@@ -57,7 +61,8 @@ def pose_of(conv: Conv, variant: Variant) -> Pose | None:
     """The pose that a variant names, if the conv can take it."""
     if variant.form not in FORMS or conv.geometry.groups > 1:
         return None
-    pose = Pose(conv.problem, variant.form, variant.fold, variant.flat and len(conv.shape) == 5)
+    flat = variant.flat and len(conv.shape) == 5
+    pose = Pose(conv.problem, variant.form, variant.fold, flat, variant.rows)
     return pose if pose.fits else None
 
 
@@ -102,7 +107,7 @@ def _eager(region: ConvRegion, registers: Iterator[int]) -> list[Step]:
     strides = conv.eager_strides(result.shape)
     if not (after and adds_only_its_bias(region)):
         head.append(_described(step, "in eager torch's layout"))
-        return _followed(region, head, result, strides, result, registers)
+        return followed(region, head, result, strides, result, registers)
     bias = [read for read in after.reads if read != step.written[0]]
     reason = "a conv, as eager torch runs it"
     head.append(step._replace(reads=(*step.reads, *bias), writes=after.written[0], reason=reason))
@@ -116,7 +121,7 @@ def _contiguous(region: ConvRegion, registers: Iterator[int]) -> list[Step]:
     step = region.step._replace(function=conv, reads=(x, region.step.reads[1]))
     head.append(_described(step, "in the contiguous layout"))
     result = Node("input", (), conv.output_shape, dtype_name(conv.dtype))
-    return _followed(region, head, result, dense_strides(result.shape), result, registers)
+    return followed(region, head, result, dense_strides(result.shape), result, registers)
 
 
 def _input_in(
@@ -187,10 +192,10 @@ def posed_steps(region: ConvRegion, pose: Pose, registers: Iterator[int]) -> lis
     result = output = Node("input", (), posed.shape, dtype_name(conv.dtype))
     if posed.phases:
         output = Node("interleave", (result,), conv.output_shape, posed.phases)
-    return _followed(region, head, result, posed.strides, output, registers)
+    return followed(region, head, result, posed.strides, output, registers)
 
 
-def _followed(
+def followed(
     region: ConvRegion,
     head: list[Step],
     result: Node,
@@ -237,6 +242,8 @@ def in_words(conv: Conv, variant: Variant) -> str:
     """How a variant in channels_last runs the conv, for `explain`."""
     if pose := pose_of(conv, variant):
         return _pose_in_words(conv, pose)
+    if variant == FLIPPED:
+        return "as a plain conv with the flipped weight"
     if variant.merge > 1:
         return f"with every {variant.merge} groups merged"
     return "as a matmul" if variant.form == "matmul" else "in channels_last"

@@ -203,7 +203,5 @@ def _variant(config: Any) -> Variant | None:
     variant = usual._replace(**{name: config[name] for name in usual._fields if name in config})
     if list(map(type, variant)) != list(map(type, usual)):
         return None
-    is_known = (
-        variant.form in (*SIMPLE_FORMS, *FORMS) and variant.fold in FOLDS and variant.merge > 0
-    )
-    return variant if is_known else None
+    is_known = variant.form in (*SIMPLE_FORMS, *FORMS) and variant.merge > 0
+    return variant if is_known and {variant.fold, variant.rows} <= set(FOLDS) else None

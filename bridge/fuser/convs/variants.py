@@ -5,12 +5,13 @@ import math
 from typing import Any, NamedTuple, get_args
 
 from cupy_kernels.convs.dims import Form
+from cupy_kernels.convs.flip import Flip
 from cupy_kernels.convs.pose import Merge, Pose, Problem
 
 from .epilogue import adds_only_its_bias, epilogue_of
 from .region import ConvRegion, reads_channels_last, repeats_of
 
-SIMPLE_FORMS = ("channels_last", "contiguous", "eager", "matmul", "upsampling")
+SIMPLE_FORMS = ("channels_last", "contiguous", "eager", "matmul", "upsampling", "flipped")
 FORMS = (*get_args(Form), "blocks")
 FOLDS = (1, 2, 4, 8)
 
@@ -35,6 +36,8 @@ class Variant(NamedTuple):
     Attributes:
         merge: in channels_last, how many groups become one.
         fused: in channels_last or as a matmul, torch does the chain after the conv too.
+        exchanged: for a weight gradient, the pose is that of the transposed one of the conv and
+            its adjoint, and not of the plain one.
     """
 
     form: Any = "channels_last"
@@ -42,18 +45,22 @@ class Variant(NamedTuple):
     flat: bool = False
     merge: int = 1
     fused: bool = False
+    rows: int = 1
+    exchanged: bool = False
 
     def __str__(self) -> str:
         extras = {
             f" by {self.fold}": self.fold > 1,
+            f" in {self.rows} rows": self.rows > 1,
             " flat": self.flat,
+            " exchanged": self.exchanged,
             f" merging {self.merge}": self.merge > 1,
             " with its epilogue": self.fused,
         }
         return str(self.form) + "".join(words for words, holds in extras.items() if holds)
 
 
-EAGER, UPSAMPLING = Variant("eager"), Variant("upsampling")
+EAGER, UPSAMPLING, FLIPPED = Variant("eager"), Variant("upsampling"), Variant("flipped")
 
 
 def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]:
@@ -70,6 +77,7 @@ def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]
     fused = [variant._replace(fused=True) for variant in (Variant(), *others)]
     variants += [UPSAMPLING] * bool(repeats_of(region))
     variants += [variant for variant in fused if can_fuse(region, variant)]
+    variants += [FLIPPED] * _is_worth_flipping(problem)
     return (
         variants + others + (_poses(problem, len(conv.shape) == 5) if problem.groups == 1 else [])
     )
@@ -89,6 +97,12 @@ def can_fuse(region: ConvRegion, variant: Variant) -> bool:
 
 def can_merge(problem: Problem, count: int) -> bool:
     return problem.groups % count == 0 and Merge(problem, count).fits
+
+
+def _is_worth_flipping(problem: Problem) -> bool:
+    """With one group, "pixels" does the same, and spends no arithmetic on a stride's zeros."""
+    growth = math.prod(dim.stride for dim in problem.dims)
+    return problem.groups > 1 and growth <= _MOST_WASTE and Flip(problem).fits
 
 
 def _merges(problem: Problem) -> list[int]:
