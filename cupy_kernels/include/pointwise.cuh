@@ -33,6 +33,19 @@ __device__ __forceinline__ double quick_reciprocal(double x) { return 1 / x; }
 __device__ __forceinline__ float quick_exp(float x) { return quick_exp2(x * 1.44269504f); }
 __device__ __forceinline__ double quick_exp(double x) { return exp(x); }
 
+// The same as the square of e^(x / 2), which keeps subnormals: three instructions, where expf has eight.
+__device__ __forceinline__ float squared_exp(float x) {
+  const float root = quick_exp2(x * 0.72134752f);
+  return root * root;
+}
+__device__ __forceinline__ double squared_exp(double x) { return exp(x); }
+
+// Four times the value is never subnormal, so both quick functions serve.
+__device__ __forceinline__ float logistic(float x) {
+  return quick_reciprocal(quick_exp2(fmaf(x, -1.44269504f, -2.0f)) + 0.25f) * 0.25f;
+}
+__device__ __forceinline__ double logistic(double x) { return sigmoid(x); }
+
 // The normal distribution function, within 1.5e-7. The polynomial is a weighted minimax fit to
 // the log2 of the tail, and takes half the instructions of erff.
 __device__ __forceinline__ float normal_cdf(float x) {
@@ -175,13 +188,12 @@ struct Celu {
   CK_OP grad0(Real g, Real x, Real alpha) { return x <= 0 ? g * exp(x * (1 / alpha)) : g; }
 };
 struct Sigmoid {
-  // Four times the value is never subnormal.
-  CK_OP value(Real x) { return quick_reciprocal(fma(exp(-x), Real(0.25), Real(0.25))) * Real(0.25); }
-  CK_OP slope(Real x) {
-    const Real e = exp(-fabs(x)), s = quick_reciprocal(1 + e);
-    return e * s * s;
+  CK_OP value(Real x) { return logistic(x); }
+  // The slope is even, and on the lower side s (1 - s) does not cancel.
+  CK_OP grad0(Real g, Real x) {
+    const Real s = logistic(-fabs(x));
+    return g * fma(-s, s, s);
   }
-  CK_OP grad0(Real g, Real x) { return g * slope(x); }
 };
 struct Tanh {
   CK_OP value(Real x) { return tanh(x); }
@@ -225,11 +237,11 @@ struct GeluTanh {
 // With e = exp(x) and n = e (e + 2), tanh(softplus(x)) is n / (n + 2). Past 20 that rounds to 1.
 struct Mish {
   CK_OP value(Real x) {
-    const Real e = exp(fmin(x, Real(20))), n = e * (e + 2);
+    const Real e = squared_exp(fmin(x, Real(20))), n = e * (e + 2);
     return x * (n * quick_reciprocal(n + 2));
   }
   CK_OP grad0(Real g, Real x) {
-    const Real e = exp(fmin(x, Real(20))), n = e * (e + 2), r = quick_reciprocal(n + 2);
+    const Real e = squared_exp(fmin(x, Real(20))), n = e * (e + 2), r = quick_reciprocal(n + 2);
     return x > 20 ? g : g * r * fma(4 * x, e * r * (e + 1), n);
   }
 };

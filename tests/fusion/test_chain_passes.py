@@ -114,3 +114,12 @@ def test_a_short_turn_may_share_an_axis_with_the_tiles_width(device):
     x = channels_last(randn(12, 4, 2, 6, device=device))
     module = net(lambda m, x: -x.contiguous(), device)
     bridge.check(models.fuse(module, strict=True), module, x, grad=True)
+
+
+@pytest.mark.parametrize("shape", [(128, 64, 56, 56), (128, 1024, 14, 14), (64, 96, 224, 224)])
+def test_a_sweep_leaves_no_last_wave_of_few_blocks(shape):
+    sweep, merge, _ = backward_plan(residual_block, shape, ["bfloat16"] * 2).steps
+    at_once = 2 * CARDS["H100"].multiprocessors
+    assert "__launch_bounds__(THREADS, 2)" in sweep.plan.kernel.source.text
+    assert -sweep.plan.grid % at_once < at_once / 4
+    assert merge.plan.grid >= shape[1] / 8

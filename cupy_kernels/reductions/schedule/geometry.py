@@ -13,10 +13,11 @@ from .tiling import Sharing, choose_tiling
 from .trace import Value
 from .work import is_turned, leading, longest_pack, most_taps, state_size, work_of
 
-# Sweeping blocks run long, so their number is kept just under a whole number of waves.
-BLOCKS_IN_A_WAVE, MOST_WAVES = 4, 8
-# This many tiles in a sweep pay for merging the block's threads, and later their states.
-AMPLE_STEPS = 12
+# Sweeping blocks run long, so a last wave of only a few would leave memory idle. How many fit a
+# multiprocessor is known only after compiling, but most such numbers divide these counts of blocks
+# for each. Beside a count are the steps that pay for merging a block's threads, and then its state.
+WHOLE_WAVES = ((60, 48), (24, 12), (12, 12))
+FEW_WAVES = 6
 # A line of more registers than this is dealt to a cluster, in shares of the second size if it can:
 # a block that fills a multiprocessor alone leaves memory idle while it computes.
 CLUSTER_ABOVE, CLUSTER_SHARE = 32768, 16384
@@ -162,12 +163,20 @@ class Geometry:
         steps, self.tiles[group] = self.tiles[group], 1
         if self.grouping.partials:
             lines = math.prod(self.tiles) * volume(self.grouping.block)
-            wave = BLOCKS_IN_A_WAVE * device.multiprocessors
-            waves = max(1, min(MOST_WAVES, lines * steps // (wave * AMPLE_STEPS)))
-            each = math.ceil(steps / max(1, waves * wave // lines))
+            blocks = self._sweeping_blocks(lines, steps, device.multiprocessors)
+            each = math.ceil(steps / max(1, blocks // lines))
             self.shares.size = math.ceil(steps / each)
             steps = math.ceil(steps / self.shares.size)
         self.sweep = min(steps * self.tiling.tile[group], self.extents[group])
+
+    def _sweeping_blocks(self, lines: int, steps: int, multiprocessors: int) -> int:
+        """The most blocks that should share `lines` sweeps of `steps` each."""
+        for count, fewest_steps in WHOLE_WAVES:
+            if lines * steps >= count * multiprocessors * fewest_steps:
+                return count * multiprocessors
+        wave = self.occupancy * multiprocessors  # These are sure to run at once.
+        is_filled = wave // lines * lines >= 0.75 * wave
+        return wave if is_filled else FEW_WAVES * multiprocessors
 
     def _place_partial(self, target: Target, reduction: Value) -> Operand:
         """Each share of the sweep, at each point of the other reduced axes, leaves one state."""

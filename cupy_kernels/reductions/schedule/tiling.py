@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 WARP = 32
 SECTOR = 32  # The bytes in which memory is read and written.
+_PARTS_IN_A_THREAD = 8
 
 
 class Tiling(NamedTuple):
@@ -52,6 +53,7 @@ class Work(NamedTuple):
     split_sectors: float  # The share of a turned output's rows that start inside a sector.
     may_overlap: bool
     is_light: bool  # Whether registers are plentiful: one large operand, in float32.
+    parts: int  # About how many states it merges along y into each result, or 0.
 
 
 class Sharing(NamedTuple):
@@ -73,8 +75,19 @@ class Sharing(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(work: Work, sharing: Sharing) -> Tiling:
     """The cheapest that fits. A narrow one always does, since a turned resident line is short."""
+    if work.parts > _PARTS_IN_A_THREAD and not sharing.turns:
+        return _for_merging(work.parts)
     ranked = sorted(_candidates(work), key=lambda tiling: _cost(work, tiling))
     return next(tiling for tiling in ranked if sharing.need(tiling) <= sharing.room)
+
+
+def _for_merging(parts: int) -> Tiling:
+    """States are few, so the time is one block's latency. That is least if a thread has one line.
+
+    With a pack of lines, every step of merging the threads would be done for each of them.
+    """
+    threads_y = min(64, 2 ** math.ceil(math.log2(parts / _PARTS_IN_A_THREAD)))
+    return Tiling(256 // threads_y, threads_y, columns=1, rows=_PARTS_IN_A_THREAD, pack=1)
 
 
 def _candidates(work: Work) -> Iterator[Tiling]:
@@ -127,6 +140,9 @@ def _cost(work: Work, tiling: Tiling) -> float:
         # A sweep keeps a state in registers for each of a thread's lines.
         cost += 0.004 * work.state_words * lengths[1 - group] * (group == work.swept)
 
+    if work.swept == 1 and work.extents[1] is None and not work.sweeps_alone:
+        # However small the batch, each block leaves a state for each of its columns.
+        cost += 0.03 * work.state_words * width / 1024
     if work.sweeps_alone and work.swept is not None:
         # Many blocks with few steps each, since every step waits for memory.
         length = work.extents[work.swept] or 1

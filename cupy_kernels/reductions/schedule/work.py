@@ -58,7 +58,15 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         split_sectors=split,
         may_overlap=split > 0 and _may_overlap(grouping),
         is_light=_is_light(grouping),
+        parts=_parts(grouping),
     )
+
+
+def _parts(grouping: Grouping) -> int:
+    if not grouping.trace.merges or grouping.swept != Y:
+        return 0
+    # A wave of blocks leaves about 2^18 states, however many results there are.
+    return min(typical_volume(grouping.outer), 2**18 // typical_volume(grouping.inner))
 
 
 def _is_light(grouping: Grouping) -> bool:
