@@ -20,7 +20,7 @@ MOST_JOBS = 32
 VECTOR_DTYPES = ("float32", "float16", "bfloat16")
 
 _ROWS_PER_BLOCK = BLOCK // 32
-_MENDING_BLOCKS_PER_MULTIPROCESSOR = 8
+_MENDING_BLOCKS_PER_MULTIPROCESSOR = 4  # As in the launch bounds, so that all run at once.
 # cuBLAS has kernels that need this many bytes of alignment.
 _ALIGNMENT = 256
 _NUMBERS = (
@@ -68,7 +68,7 @@ class Folding(NamedTuple):
     @property
     def notes(self) -> int:
         """How many numbers its notes have."""
-        return 3 * self.merge.problem.outputs + 1
+        return 4 * self.merge.problem.outputs + 1
 
 
 class FoldTable:

@@ -97,6 +97,25 @@ def test_infinities_and_nans_stand_where_torch_has_them(name, dtype, device):
             tensor.data.copy_(kept)
 
 
+@pytest.mark.parametrize("settings", [(3, 1, 1), (3, 1, 0), (5, 2, 2), (4, 1, 3), (3, 1, 2, 2)])
+def test_the_probes_miss_no_pixel(settings, device):
+    module = nn.Sequential(nn.Conv2d(4, 16, *settings), nn.ReLU()).to(device)
+    x = channels_last(randn(7 * 8, 4, 7, 8, device=device))
+    x[:, 1].flatten(1).diagonal().fill_(torch.nan)  # Each sample has it in another pixel.
+    with torch.no_grad(), bridge.trace() as launches:
+        found = models.fuse(module)(x)
+    assert "epilogue_mend" in names(launches)
+    assert torch.equal(found.isnan().cpu(), in_float64(module)(x.cpu().double()).isnan())
+
+
+def test_an_infinity_meets_a_tap_that_folding_has_made_zero(device):
+    module, x, other = block("no relu", device)
+    module.conv.weight.data[3, 2], module.norm.weight.data[3] = 1e-30, 1e-30
+    x[1, 2, 0, 0] = torch.inf
+    with torch.no_grad():
+        assert models.fuse(module)(x, other)[1, 3, 0, 0] == torch.inf
+
+
 def test_no_weight_is_ever_stale(device):
     """On a GPU, the later calls replay a CUDA graph."""
     module, x, other = block("3x3", device)
