@@ -197,6 +197,29 @@ def test_autocast_with_new_weights_and_inputs_at_each_call(device, planning_only
     assert {"pose_input", "pose_mend"} <= names(launches)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+def test_one_launch_moves_a_networks_weights_to_channels_last(rank, device, planning_only):
+    make = getattr(nn, f"Conv{rank}d")
+    layers = [each for _ in range(6) for each in (make(3, 3, 2, padding=1), nn.Tanh())]
+    module, x = nn.Sequential(*layers).to(device), randn(2, 3, *[3] * rank, device=device)
+    with torch.no_grad(), bridge.trace() as launches:
+        models.fuse(module)(x)
+    assert [launch.name for launch in launches].count("cast_many") == 1
+    check_fused(module, x, grad=True)
+
+
+@pytest.mark.parametrize("variant", [("eager",), ("windows", 2)])
+def test_a_chain_gives_a_computed_weight_the_convs_form(variant, device, planning_only, impose):
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3))
+    module, x = nn.Sequential(conv, nn.Tanh()).to(device), randn(2, 3, 6, 8, device=device)
+    impose(*variant)
+    check_fused(module, x, grad=True)
+    exact = copy.deepcopy(module).double()(x.double())
+    with torch.autocast(device, torch.bfloat16):
+        assert any("bfloat16 (4, 3, 3, 3) channels_last" in line for line in steps(module, x)[0])
+        bridge.check_tensors(models.fuse(module)(x), exact, module(x))
+
+
 @pytest.mark.parametrize("variant", [("channels_last",), ("cells", 2)])
 def test_in_place_the_result_takes_the_convs_memory(variant, device, impose):
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh()).to(device)

@@ -72,6 +72,7 @@ class Conv:
         eager_input: the strides that the input has in eager torch.
         eager_last: eager torch gives the output in channels_last.
         has_bias: the first thing done to the output is to add the conv's own bias.
+        computed_weight: a chain makes the weight, and stores it in `dtype` and channels_last.
     """
 
     geometry: Geometry
@@ -86,6 +87,7 @@ class Conv:
     eager_input: Shape = ()
     eager_last: bool = True
     has_bias: bool = False
+    computed_weight: bool = False
 
     @property
     def output_shape(self) -> Shape:
@@ -139,7 +141,9 @@ class Conv:
         rank, dtype = len(self.shape), self.dtype
         if self.contiguous:
             conv = self.geometry.bind()
-            return lambda x, weight: conv(x, weight.contiguous().to(dtype))
+            return lambda x, weight: conv(
+                x, weight.to(dtype, memory_format=torch.contiguous_format)
+            )
         is_1d = rank == 3
         conv = (self.geometry.as_2d() if is_1d else self.geometry).bind()
         # With one channel or one pixel the input's strides say nothing, so the weight's must.
@@ -162,8 +166,11 @@ class EagerConv:
     def __init__(self, conv: Conv) -> None:
         self._function = conv.geometry.bind()
         self._format = _FORMATS[len(conv.shape)] if conv.eager_last else torch.contiguous_format
+        self._is_relaid = conv.computed_weight and not conv.eager_last
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._is_relaid:  # Otherwise torch would convert the input to the weight's layout.
+            weight = weight.to(memory_format=torch.contiguous_format)
         # Autocast may have narrowed the input for us already. It then does the rest.
         return self._function(x, weight, bias).contiguous(memory_format=self._format)
 

@@ -8,6 +8,7 @@ import torch
 
 from cupy_kernels.reductions.ir.nodes import Shape
 
+from ..convs.conv import Conv
 from ..lower.layout import channels_last, dense_like
 from ..lower.lazy import Lazy, Role
 
@@ -86,9 +87,8 @@ class Forms:
         """The form in which `user` reads `operand`."""
         if user.copies and user in self._narrowed and operand.joins is not None:
             return Form(self._narrowed[user], None)
-        if user.role not in IN_TORCH or (
-            user.role is Role.CONV and operand is not user.operands[0]
-        ):
+        reads_any_weight = isinstance(user.call, Conv) and not user.call.computed_weight
+        if user.role not in IN_TORCH or (reads_any_weight and operand is not user.operands[0]):
             return any_layout(operand)
         takes_own_dtype = user.copies or user.role is Role.CONV
         takes_own_dtype |= user.autocasts and operand is user.operands[0]
