@@ -13,7 +13,7 @@ EXTRA = $$($(PYTHON) -c "import torch; print('cu' + (torch.version.cuda or '12')
 # Where a driver for CUDA 12 gets its torch, since pip's own is built for CUDA 13. Else it is empty.
 TORCH_INDEX ?= $(shell python3 -I cupy_kernels/runtime/driver.py)
 
-.PHONY: demo test oldest fuzz sanitize bench lint reference wheel git-install setup
+.PHONY: demo test oldest fuzz sanitize bench figures lint reference wheel git-install setup
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.demo
@@ -40,6 +40,10 @@ sanitize: $(SETUP)
 # make bench ARGS="planar --model path/to/model.py"; see ARGS=--help.
 bench: $(SETUP)
 	$(PYTHON) -m benchmarks $(ARGS)
+
+# Writes the manual's figures. ARGS=benchmarks/results/latest.json first publishes that run.
+figures: $(SETUP)
+	$(PYTHON) -m benchmarks.figures $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

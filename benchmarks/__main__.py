@@ -2,29 +2,27 @@
 
 import argparse
 import importlib.metadata
-import json
+import math
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from bridge.workbench.tables import text_table
-from cupy_kernels.runtime.cache import write_atomically
 from cupy_kernels.runtime.installation import installed_wheels
 
-from .harness import COMPILED, Figure, Row, load_section
+from . import results
+from .harness import SECTIONS, SMALL_CALL, Row, load_section
+from .jobs import Job, plan
+from .results import OURS, Record, Results
+from .summary import Figure, show
 from .workers import run_jobs
-
-SECTIONS = (
-    *("planar", "stacks", "splines", "flows", "workbench", "inline", "reductions", "scaling"),
-    *("blocks", "blocks_cudnn", "blocks_bfloat16", "training", "level1", "zoo"),
-)
-HERE = Path(__file__).parent
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,11 +32,15 @@ def parse_arguments() -> argparse.Namespace:
     add("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
     add("--model", type=Path, help="a file whose ModelNew(dim, num_flows) joins the planar section")
     add("--kernelbench", type=Path, help="a folder of KernelBench files, for the blocks section")
-    add("--only", default="", help="run the cases whose names match this regular expression")
-    add("--no-compile", action="store_true", help=f"skip '...{COMPILED}', and that peer in level1")
+    add("--only", type=pattern, help="run the jobs that match this, as '[section, ]case[, mode]'")
+    add("--skip", type=pattern, help="leave out the jobs that match this, likewise")
+    add("--modes", nargs="+", choices=SMALL_CALL, default=SMALL_CALL, help="of torch.compile")
+    add("--no-compile", action="store_const", const=(), dest="modes", help="try no mode")
+    add("--resume", action="store_true", help="leave out the jobs whose results the file has")
+    add("--seconds", type=float, default=math.inf, help="stop after this long")
     add("--workers", type=int, default=os.cpu_count(), help="processes that compile at once")
     add("--commit", help="what to file the results under; by default `git describe`")
-    add("--output", type=Path, help="the JSON file; by default under benchmarks/results/")
+    add("--output", type=Path, help="the JSON file; by default benchmarks/results/latest.json")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         parser.error(f"no section {unknown[0]!r}: choose from {', '.join(SECTIONS)}")
@@ -47,98 +49,107 @@ def parse_arguments() -> argparse.Namespace:
             if not path.exists():
                 parser.error(f"--{option}: {path} does not exist")
             os.environ[f"BENCH_{option.upper()}"] = str(path.resolve())
-    if arguments.no_compile:
-        os.environ["BENCH_NO_COMPILE"] = "1"
     if not torch.cuda.is_available():
         parser.error("timing needs a CUDA device, and torch finds none")
+    arguments.sections = [name for name in SECTIONS if name in (arguments.sections or SECTIONS)]
+    name = "latest-kernelbench.json" if arguments.kernelbench else "latest.json"
+    arguments.output = arguments.output or results.FOLDER / name
     return arguments
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """A regular expression from the command line."""
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
+def matches(wanted: re.Pattern[str], job: Job) -> bool:
+    """With or without its section."""
+    return bool(wanted.search(str(job)) or wanted.search(str(job).partition(", ")[2]))
+
+
+def is_finished(job: Job, found: Results, machine: Record) -> bool:
+    """Whether it has a result from this card and these versions."""
+    row = results.cases_on(found, job.section, machine).get(job.name, {}).get(job.side)
+    return row is not None and not results.has_failed(row)
 
 
 def current_commit() -> str:
     """Name the checked-out commit, marking uncommitted changes."""
     command = ["git", "describe", "--always", "--dirty"]
-    done = subprocess.run(command, cwd=HERE, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     return done.stdout.strip() or "unknown"
 
 
-def merge(path: Path, run: dict[str, Any], section: str, name: str, row: Row) -> None:
-    """Add a row to the results on disk."""
-    results = read_results(path, run)
-    results["sections"].setdefault(section, {})[name] = row
-    write_atomically(path, json.dumps(results, indent=1, ensure_ascii=False).encode())
+def stored(row: Row, commit: str) -> Row:
+    """Of a traceback, the file keeps the line that names the last error."""
+    if "error" in row:
+        named = re.findall(r"^[\w.]+(?:Error|Exception|TooSlow)\b.*", row["error"], re.MULTILINE)
+        row = {"error": (named or row["error"].strip().splitlines())[-1][:200]}
+    return row | {"commit": commit}
 
 
-def read_results(path: Path, run: dict[str, Any]) -> dict[str, Any]:
-    """Return earlier results of the same commit, card and libraries, or an empty set."""
-    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
-    if results and results.get("run") != run:
-        sys.exit(f"{path} holds the results of another run, {results.get('run')}; choose --output")
-    return results or {"format": 1, "run": run, "sections": {}}
-
-
-def show(value: Any) -> str:
-    """Format one cell."""
-    if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return str(value)
-
-
-def show_figure(figure: Figure) -> list[str]:
+def figure_line(figure: Figure, prefix: str = "") -> list[str]:
     """Format a figure beside its target."""
     bound = "at most" if figure.at_most else "at least"
-    target = "" if figure.target is None else f"{bound} {show(figure.target)}"
-    return [
-        figure.name,
-        f"{show(figure.value)} {figure.unit}",
-        target,
-        "" if figure.met else "MISSED",
-    ]
+    target = "" if figure.target is None else f"{bound} {figure.target:.3g}"
+    missed = "" if figure.met else "MISSED"
+    return [prefix + figure.name, show(figure.value, figure.unit), target, missed]
 
 
-def print_section(section: str, rows: dict[str, Row]) -> None:
+def print_section(found: Results, section: str) -> None:
     """Print one table for each set of columns, and then the figures."""
-    order = {name: index for index, name in enumerate(load_section(section).CASES)}
-    names = sorted(rows, key=lambda name: order.get(name, len(order)))
-    passed = {name: rows[name] for name in names if "error" not in rows[name]}
-    for columns in dict.fromkeys(tuple(row) for row in passed.values()):
-        alike = {name: row for name, row in passed.items() if tuple(row) == columns}
+    rows = results.rows(found, section)
+    for columns in dict.fromkeys(tuple(row) for row in rows.values()):
+        alike = {name: row for name, row in rows.items() if tuple(row) == columns}
         lines = [[name, *map(show, row.values())] for name, row in alike.items()]
         print(f"\n{text_table([[section, *columns], *lines])}")
-    figures = load_section(section).summarize(passed) if passed else []
-    print(f"\n{text_table([['', 'measured', 'target', ''], *map(show_figure, figures)])}\n")
+    lines = [[f"{section}, at {', '.join(found[section]['commits'])}", "measured", "target", ""]]
+    for figure in load_section(section).summarize(rows):
+        lines.append(figure_line(figure))
+        lines += [figure_line(figure.worst, "  worst: ")] if figure.worst else []
+    print(f"\n{text_table(lines)}\n")
 
 
 def main() -> int:
-    """Return 1 if a case failed its check or raised."""
-    arguments = parse_arguments()
-    card, commit = torch.cuda.get_device_name(), arguments.commit or current_commit()
+    """Return 1 if our side of a case failed its check or raised."""
+    started, arguments = time.monotonic(), parse_arguments()
+    commit = arguments.commit or current_commit()
     versions = {name: importlib.metadata.version(name) for name in ("torch", *installed_wheels())}
-    run = {"commit": commit, "card": card, **versions}
-    path = arguments.output or HERE / "results" / f"{commit}-{card.replace(' ', '-')}.json"
-    read_results(path, run)
-    jobs = [
-        (section, name)
-        for section in SECTIONS
-        if section in (arguments.sections or SECTIONS)
-        for name in load_section(section).CASES
-        if re.search(arguments.only, name)
-        if not (arguments.no_compile and name.endswith(COMPILED))
-    ]
+    machine = {"card": torch.cuda.get_device_name(), "versions": versions}
+    try:
+        found = results.read(arguments.output)
+    except ValueError as error:
+        sys.exit(f"{error}; choose another --output")
+    jobs = plan(arguments.sections, arguments.modes)
+    jobs = [job for job in jobs if not arguments.only or matches(arguments.only, job)]
+    jobs = [job for job in jobs if not (arguments.skip and matches(arguments.skip, job))]
     if not jobs:
-        sys.exit(f"no case matches --only {arguments.only!r}")
-    print(", ".join(f"{key} {value}" for key, value in run.items()))
+        sys.exit("--only and --skip leave no case to run")
+    sections = {job.section for job in jobs}
+    jobs = [job for job in jobs if not (arguments.resume and is_finished(job, found, machine))]
+    print(f"{len(jobs)} jobs at {commit}, on {machine['card']} with {versions}", flush=True)
 
-    failed, started = False, time.monotonic()
-    for (section, name), row in run_jobs(jobs, max(1, arguments.workers)):
-        merge(path, run, section, name, row)
-        failed |= "error" in row or row.get("accurate") is False
-        outcome = f"FAILED\n{row['error']}" if "error" in row else "done"
-        print(
-            f"[{time.monotonic() - started:4.0f} s] {section}, {name}: {outcome}", file=sys.stderr
-        )
-    for section in dict(jobs):
-        print_section(section, read_results(path, run)["sections"][section])
-    print(f"wrote {path}")
+    # The workers lead process groups of their own, and must not outlive us.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    failed, unfinished = False, set(jobs)
+    with closing(run_jobs(jobs, max(1, arguments.workers), started + arguments.seconds)) as run:
+        for job, row in run:
+            cases = {job.name: {job.side: stored(row, commit)}}
+            results.merge(found, job.section, machine | {"cases": cases})
+            results.write(arguments.output, found)
+            unfinished.remove(job)
+            failed |= job.side == OURS and results.has_failed(row)
+            outcome = f"FAILED\n{row.get('error', '')}" if results.has_failed(row) else "done"
+            print(f"[{time.monotonic() - started:4.0f} s] {job}: {outcome}", file=sys.stderr)
+    for section in arguments.sections:
+        if section in sections and section in found:
+            print_section(found, section)
+    if unfinished:
+        print(f"no time was left for {len(unfinished)} jobs, which --resume runs")
+    print(f"wrote {arguments.output}")
     return int(failed)
 
 

@@ -7,10 +7,10 @@ mode, under ``no_grad`` and with torch's default flags.
 
 import functools
 import importlib.util
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -22,12 +22,16 @@ from . import blocks_measure as measure
 from . import blocks_tuning
 from .blocks_table import TASKS
 from .cold_start import first_call
-from .harness import Case, Figure, Row, alone, patiently
+from .harness import LARGE_CALL, SMALL_CALL, Call, Case, Compiler, Measure, Row, alone, patiently
+from .summary import Figure, Rows, leads, mean, passing, ratios, values
+from .timing import by_events
 
 # One block of each pattern, with those that need the most kernels.
 COLD_TASKS = (1, 3, 6, 11, 36, 38, 65, 79)
 # Those with the fewest and the most ways, the largest tensors, and the slowest usual way.
 TUNED_TASKS = (1, 6, 65, 78)
+# To copy this many elements into a CUDA graph takes longer than a block's few launches do.
+LARGE_INPUT = 2**24
 
 Workload = Callable[[], tuple[nn.Module, list[Any]]]
 
@@ -62,42 +66,71 @@ def load(workload: Workload, dtype: torch.dtype = torch.float32) -> tuple[nn.Mod
     return measure.randomize(module.cuda()).to(dtype), inputs
 
 
+def modes(name: str) -> tuple[str, ...]:
+    """Those that can help torch.compile. A file's size is not known before it is loaded."""
+    large = {f"block {n}" for n, task in TASKS.items() if math.prod(task.shape) >= LARGE_INPUT}
+    return LARGE_CALL if name in large else SMALL_CALL
+
+
+def inference(side: Callable[..., Any], inputs: Sequence[Any]) -> Call:
+    """The call under `no_grad`."""
+    return torch.no_grad()(lambda: side(*inputs))
+
+
+def with_gradients(inputs: Sequence[Any]) -> list[Any]:
+    """The same memory, as leaves of autograd."""
+    return [
+        x.detach().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
+        for x in inputs
+    ]
+
+
 def forward(
     workload: Workload, dtype: torch.dtype = torch.float32, benchmark: bool = False
-) -> Callable[[], Row]:
-    """The case of a block in `dtype`, with `cudnn.benchmark` as given for all sides."""
+) -> Measure:
+    """Our side of a block in `dtype`, with `cudnn.benchmark` as given for all sides."""
     module, inputs = patiently(lambda: load(workload, dtype))
     is_usual = dtype == torch.float32 and not benchmark
-    sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
-    sides |= {"untuned": models.fuse(module, tune=False)} if is_usual else {}
-    calls: dict[str, Callable[[], Any]] = {
-        name: torch.no_grad()(functools.partial(side, *inputs)) for name, side in sides.items()
-    }
-    tuning = blocks_tuning.Tuning()
+    fused, tuning = models.fuse(module), blocks_tuning.Tuning()
+    calls = {"ours": inference(fused, inputs), "eager": inference(module, inputs)}
     torch.backends.cudnn.benchmark = benchmark
     patiently(lambda: tuning.measure(calls["ours"]))
     if benchmark:
         patiently(lambda: alone(calls["eager"]))
-    patiently(calls["compile"])
-    patiently(lambda: measure.check_at_full_size(sides["ours"], module, inputs))
+    patiently(lambda: measure.check_at_full_size(fused, module, inputs))
     with tuning.imposed():
         checks = {"accurate": patiently(lambda: measure.is_accurate(module, inputs, grad=False))}
     if is_usual:
         checks["strict"] = patiently(lambda: measure.is_strict(module, inputs))
-        patiently(lambda: measure.passes(calls["ours"], repeats=1))
+        calls["untuned"] = inference(models.fuse(module, tune=False), inputs)
+        patiently(calls["untuned"])
 
     def run() -> Row:
         row = measure.compare(calls) | checks
         if is_usual:
             peaks = [measure.peak_bytes(calls[name]) for name in ("untuned", "eager")]
             row["untuned memory / eager"] = peaks[0] / peaks[1]
-            row["passes / copy"] = measure.large_shares(measure.passes(calls["ours"]))
         return row | {"measuring s": tuning.seconds, "choice": str(tuning)}
 
     return run
 
 
-def _cold(number: int, tune: bool) -> Callable[[], Row]:
+def compiled_forward(
+    workload: Workload,
+    compiler: Compiler,
+    dtype: torch.dtype = torch.float32,
+    benchmark: bool = False,
+) -> Measure:
+    """The same block under torch.compile."""
+    module, inputs = patiently(lambda: load(workload, dtype))
+    torch.backends.cudnn.benchmark = benchmark
+    if benchmark:
+        patiently(lambda: alone(inference(module, inputs)))
+    call = compiler.warmed(inference(compiler(module), inputs))
+    return lambda: by_events({"compile": call})
+
+
+def _cold(number: int, tune: bool) -> Measure:
     setup = (
         "import models\nfrom benchmarks.blocks_table import TASKS\n"
         f"task = TASKS[{number}]\nmodule = task.make().cuda()\n"
@@ -109,60 +142,49 @@ def _cold(number: int, tune: bool) -> Callable[[], Row]:
 
 
 def cases(**settings: Any) -> dict[str, Case]:
-    """Every block's `forward` case."""
-    return {n: functools.partial(forward, load, **settings) for n, load in workloads().items()}
+    """Every block's forward pass."""
+    return {
+        name: Case(
+            functools.partial(forward, workload, **settings),
+            functools.partial(compiled_forward, workload, **settings),
+            modes(name),
+            seconds=6,
+        )
+        for name, workload in workloads().items()
+    }
 
 
 CASES = cases()
 if "BENCH_KERNELBENCH" not in os.environ:
-    CASES |= {f"cold start {n}": functools.partial(_cold, n, False) for n in COLD_TASKS}
-    CASES |= {f"cold start {n}, measuring": functools.partial(_cold, n, True) for n in TUNED_TASKS}
+    CASES |= {f"cold start {n}": Case(functools.partial(_cold, n, False)) for n in COLD_TASKS}
+    CASES |= {
+        f"cold start {n}, measuring": Case(functools.partial(_cold, n, True)) for n in TUNED_TASKS
+    }
 
 
-def leads(
-    rows: dict[str, Row], mean: float = 1, eager: float | None = None, worst: float | None = None
-) -> list[Figure]:
-    """The figures that every setting has, with their targets."""
-    timed = [row for row in rows.values() if "over compile" in row]
-    if not timed:
-        return []
-    over_compile, over_eager = ([r[f"over {peer}"] for r in timed] for peer in ("compile", "eager"))
-    seconds, accurate = [row["measuring s"] for row in timed], sum(r["accurate"] for r in timed)
+def usual_figures(rows: Rows, target: float, worst: float | None = None) -> list[Figure]:
+    """Those that every setting has, with the targets of the lead over torch.compile."""
+    seconds = {name: time for name, time in values(rows, "measuring s").items() if time}
     return [
-        Figure("blocks that pass the accuracy rule", accurate, len(timed), ""),
-        Figure("over torch.compile, geometric mean", geometric_mean(over_compile), mean),
-        Figure("over eager, geometric mean", geometric_mean(over_eager), eager),
-        Figure("over torch.compile, worst", min(over_compile), worst),
-        Figure("measuring a block's ways, median", median(seconds), None, "s"),
-        Figure("measuring a block's ways, worst", max(seconds), None, "s"),
+        *mean("Lead over compile", leads(rows, "compile"), target, worst),
+        *mean("Lead over eager", leads(rows, "eager")),
+        *mean("Peak memory over eager's", values(rows, "memory / eager"), at_most=True),
+        *mean("Timing a block's poses", seconds, unit="s", at_most=True),
+        *passing("Blocks that pass the accuracy rule", rows, "accurate"),
     ]
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
+def summarize(rows: Rows) -> list[Figure]:
     """Geometric means and worst cases."""
-    figures = leads(rows, mean=1.5, eager=2.9, worst=0.97)
-
-    def column(name: str) -> list[Any]:
-        return [row[name] for row in rows.values() if name in row]
-
-    if strict := column("strict"):
-        untuned = [r["compile ms"] / r["untuned ms"] for r in rows.values() if "strict" in r]
-        memory = max(column("untuned memory / eager"))
-        figures += [
-            Figure("blocks that pass strict=True", sum(strict), len(strict), ""),
-            Figure("peak memory over eager's, worst", max(column("memory / eager"))),
-            Figure("the same with tune=False", memory, 1, at_most=True),
-            Figure("tune=False over torch.compile, geometric mean", geometric_mean(untuned), 1.2),
-        ]
-    if shares := [100 * share for each in column("passes / copy") for share in each]:
-        name = "our passes over 256 MB"
-        figures += [
-            Figure(f"{name}, geometric mean", geometric_mean(shares), 85, "% of copy"),
-            Figure(f"{name}, worst", min(shares), None, "% of copy"),
-        ]
-    if cold := column("first call s"):
-        name = "first call with tune=False, cold cache, worst"
-        figures.append(Figure(name, max(cold), 2, "s", at_most=True))
-    if cold := column("first call, measuring s"):
-        figures.append(Figure("first call that measures, cold cache, worst", max(cold), None, "s"))
-    return figures
+    untuned, memory = ratios(rows, "compile ms", "untuned ms"), "untuned memory / eager"
+    cold, measuring = values(rows, "first call s"), values(rows, "first call, measuring s")
+    return [
+        *usual_figures(rows, 1.9, 0.97),
+        *passing("Blocks that pass `strict=True`", rows, "strict"),
+        *mean("`tune=False`: lead over compile", untuned, 1.2),
+        *mean(
+            "`tune=False`: peak memory over eager's", values(rows, memory), worst=1, at_most=True
+        ),
+        *mean("`tune=False`: first call, empty caches", cold, worst=2, unit="s", at_most=True),
+        *mean("First call that measures, empty caches", measuring, unit="s", at_most=True),
+    ]

@@ -1,43 +1,24 @@
-"""Checks and times one module fused, in eager torch and under torch.compile."""
+"""Checks one module fused, and times it beside eager torch."""
 
 import copy
-import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import DeviceType, ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
 import bridge
 import models
-from bridge.modes import Launch
-from bridge.workbench.stopwatch import copy_bandwidth
 
-from .harness import Row
+from .harness import Call, Row
+from .timing import by_events
 
 CHECKED_BATCH = 2
-LARGE_PASS = 256e6
 # At full size both sides run their conv in TF32, each with the algorithm for its layout.
 TF32_AGREEMENT = 5e-3
-# These take a large tensor, and touch next to none of it.
-_SPARSE = ("pose_inspect", "pose_mend")
-
-
-class Pass(NamedTuple):
-    """One launch of ours, with the bytes that it reads and writes."""
-
-    name: str
-    seconds: float
-    nbytes: int
-
-    @property
-    def share(self) -> float:
-        """Its bandwidth over that of a copy."""
-        return self.nbytes / self.seconds / copy_bandwidth(0)
 
 
 def randomize(module: nn.Module) -> nn.Module:
@@ -160,51 +141,7 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     return torch.cuda.max_memory_allocated()
 
 
-def passes(call: Callable[[], Any], repeats: int = 3) -> list[Pass]:
-    """Our launches during the call, in order, each with its median time."""
-    with bridge.trace() as launches, profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(repeats):
-            call()
-        torch.cuda.synchronize()
-    names = {_stem(launch.name) for launch in launches}
-    events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA]
-    events = sorted((e for e in events if _stem(e.name) in names), key=lambda e: e.time_range.start)
-    if len(events) != len(launches):
-        raise RuntimeError(f"the profiler saw {len(events)} of our {len(launches)} launches")
-    count = len(launches) // repeats
-    return [
-        Pass(
-            launch.name,
-            statistics.median(e.time_range.elapsed_us() for e in events[index::count]) * 1e-6,
-            _bytes_moved(launch),
-        )
-        for index, launch in enumerate(launches[:count])
-    ]
-
-
-def _bytes_moved(launch: Launch) -> int:
-    """An input that the kernel writes over crosses memory twice."""
-    pairs = zip(launch.kernel.signature.parameters, launch.sizes, strict=True)
-    return sum(size * (1 + (p.name.startswith("in") and not p.const)) for p, size in pairs)
-
-
-def _stem(name: str) -> str:
-    return name.removeprefix("void ").partition("<")[0].partition("(")[0]
-
-
-def large_shares(launched: Sequence[Pass]) -> list[float]:
-    """The share of copy bandwidth of each pass that moves enough to be bound by it."""
-    dense = [each for each in launched if _stem(each.name) not in _SPARSE]
-    return [round(each.share, 2) for each in dense if each.nbytes > LARGE_PASS]
-
-
-def compare(calls: dict[str, Callable[[], Any]]) -> Row:
-    """Times in ms, speed-ups and peak memory of the calls named ours, eager and compile."""
-    timings = bridge.bench(calls, warmup=1, seconds=0.02)
-    ms = {name: timings[name].median / 1e3 for name in calls}
-    return {
-        **{f"{name} ms": value for name, value in ms.items()},
-        "over eager": ms["eager"] / ms["ours"],
-        "over compile": ms["compile"] / ms["ours"],
-        "memory / eager": peak_bytes(calls["ours"]) / peak_bytes(calls["eager"]),
-    }
+def compare(calls: Mapping[str, Call]) -> Row:
+    """The times of the calls, and the peak memory of "ours" over that of "eager"."""
+    times = by_events(calls)
+    return times | {"memory / eager": peak_bytes(calls["ours"]) / peak_bytes(calls["eager"])}

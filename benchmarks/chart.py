@@ -1,11 +1,8 @@
-"""Draw each conv block's lead over torch.compile, from the JSON file of a benchmark run."""
-
-import argparse
-import json
-from pathlib import Path
-from typing import Any
+"""Draw each conv block's lead over torch.compile."""
 
 from matplotlib.figure import Figure
+
+from . import results, summary
 
 PANELS = {
     "blocks": "Forward",
@@ -14,22 +11,27 @@ PANELS = {
     "training": "Forward and backward",
 }
 
+Panels = dict[str, list[tuple[float, str]]]
 
-def draw(results: dict[str, Any]) -> Figure:
-    """One panel for each section that has blocks, from the slowest block to the fastest."""
-    panels = {
-        title: sorted(
-            (row["over compile"], name.removeprefix("block "))
-            for name, row in results["sections"].get(section, {}).items()
-            if "accurate" in row
-        )
+
+def _leads(found: results.Results, section: str) -> list[tuple[float, str]]:
+    leads = summary.leads(summary.among(results.rows(found, section), "^block "), "compile")
+    return sorted((lead, name.removeprefix("block ")) for name, lead in leads.items())
+
+
+def panels(found: results.Results) -> Panels:
+    """For each section that has blocks, their leads and names, from the slowest to the fastest."""
+    return {
+        f"{title}, {found[section]['card']}": leads
         for section, title in PANELS.items()
+        if (leads := _leads(found, section))
     }
-    panels = {title: leads for title, leads in panels.items() if leads}
-    if not panels:
-        raise ValueError("the results have no conv blocks: run the blocks or training section")
+
+
+def draw(panels: Panels) -> Figure:
+    """One above the other."""
     figure = Figure(figsize=(10, 0.6 + 2 * len(panels)), layout="constrained")
-    figure.suptitle(f"Speed-up over torch.compile, {results['run']['card']}")
+    figure.suptitle("Speed-up over the fastest mode of torch.compile that was tried")
     figure.supxlabel("KernelBench task", fontsize="medium")
     for index, (title, leads) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(len(panels), 1, index, title=title, xmargin=0.01)
@@ -41,15 +43,3 @@ def draw(results: dict[str, Any]) -> Figure:
         axes.axhline(1, color="black", linewidth=0.8)
         axes.tick_params("x", labelsize=7)
     return figure
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("picture", type=Path)
-    arguments = parser.parse_args()
-    draw(json.loads(arguments.results.read_text())).savefig(arguments.picture, dpi=100)
-
-
-if __name__ == "__main__":
-    main()

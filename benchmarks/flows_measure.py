@@ -1,36 +1,22 @@
-"""What the cases of the flows section share: sizes, checks, captures and the clock."""
+"""What the cases of the flows section share: sizes, checks and captures."""
 
-import gc
-import signal
-import statistics
 import sys
-import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .harness import Row
-
-Call = Callable[[], Any]
-# A side of a comparison, or the few words that say why it cannot be timed.
-Side = Call | str
-
-COMPILE_SECONDS = 150
-# A side's first calls after another's find the caches cold, which no training loop does.
-_BATCH_SECONDS = 0.04
-_SIDE_SECONDS = 0.25
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 11
+from .harness import Call, Compiler, Measure
+from .timing import GPU, by_clock, captured
 
 
 class Setup(NamedTuple):
     """Where the cases run. On the CPU they shrink, which serves only to debug them."""
 
     device: str = "cuda"
-    backend: str = "inductor"
 
     def size(self, full: int, tiny: int) -> int:
         """The size that is measured on a GPU, or the one that is tried elsewhere."""
@@ -65,53 +51,16 @@ def require_close(found: Tensor, expected: Tensor) -> None:
         raise AssertionError("the compiled peer does not compute what the library does")
 
 
-def warmed(call: Call, times: int = 3) -> Call:
-    """Call until whatever compiles or records in the first calls has done so."""
-    for _ in range(times):
-        call()
-    return call
-
-
-class _TooSlow(BaseException):
-    """No `Exception`, which torch.compile would take for a failure of its own and go on."""
-
-
-def compiled_side(prepare: Callable[[], Call]) -> Side:
-    """What ``prepare`` returns, unless it raises or takes too much processor time."""
-
-    def give_up(*_: object) -> None:
-        raise _TooSlow
-
-    before = signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
-    try:
-        return prepare()
-    except _TooSlow:
-        return f"compiles over {COMPILE_SECONDS} s"
-    except Exception:
-        print(traceback.format_exc(limit=-3)[-1500:], file=sys.stderr)
-        return "fails"
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
-
-
-def captured(side: Side) -> Side:
-    """The replay of a CUDA graph of the whole call."""
-    if isinstance(side, str):
-        return side
+def _replay(call: Call) -> Call | str:
+    """The call captured whole, or the few words that say why it is not."""
     if not torch.cuda.is_initialized():
         return "needs a GPU"
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    gc.collect()  # An old autograd graph would tie the parameters' gradients to the old stream.
-    torch.cuda.synchronize()
     try:
-        with torch.cuda.stream(stream):
-            side()
-            with _refusing_to_wait():  # This finds most obstacles without breaking a capture.
-                side()
-            with torch.cuda.graph(graph, stream=stream):
-                side()
+        with _refusing_to_wait():  # This finds most obstacles without breaking a capture.
+            call()
+        return captured(call)
+    except torch.OutOfMemoryError:
+        raise
     except Exception:
         print(traceback.format_exc(limit=-3)[-1500:], file=sys.stderr)
         # A broken capture leaves the generator unusable until another one has ended well.
@@ -120,7 +69,6 @@ def captured(side: Side) -> Side:
         return "cannot be captured"
     finally:
         torch.cuda.synchronize()
-    return warmed(graph.replay)
 
 
 @contextmanager
@@ -132,32 +80,14 @@ def _refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def with_graphs(sides: Mapping[str, Side]) -> dict[str, Side]:
-    """Each side as its public call, and captured whole for its GPU time."""
-    return {**sides, **{f"{name} graphed": captured(side) for name, side in sides.items()}}
+def with_gpu_time(sides: Mapping[str, Call], *names: str) -> Measure:
+    """What times each side's public call, and the GPU time of the sides with these names."""
+    replays = {f"{name} {GPU}": _replay(sides[name]) for name in names}
+    calls = {name: call for name, call in replays.items() if not isinstance(call, str)}
+    notes = {f"{name} ms": note for name, note in replays.items() if name not in calls}
+    return lambda: by_clock({**sides, **calls}) | notes
 
 
-def milliseconds(sides: Mapping[str, Side]) -> Row:
-    """Each side's median time per call by the wall clock, in turns since the host's speed drifts.
-
-    `bridge.bench` takes more samples than calls of up to seconds can afford.
-    """
-    calls = {name: side for name, side in sides.items() if not isinstance(side, str)}
-    batch = {name: max(1, int(_BATCH_SECONDS / _seconds(call, 1))) for name, call in calls.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(_MOST_ROUNDS):
-        for name, call in calls.items():
-            if turn < _FEWEST_ROUNDS or batch[name] * sum(samples[name]) < _SIDE_SECONDS:
-                samples[name].append(_seconds(call, batch[name]))
-    times = {name: 1e3 * statistics.median(seconds) for name, seconds in samples.items()}
-    return {f"{name} ms": times.get(name, side) for name, side in sides.items()}
-
-
-def _seconds(call: Call, times: int) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(times):
-        call()
-    wait()
-    return (time.perf_counter() - start) / times
+def compiled_side(call: Call, compiler: Compiler) -> Measure:
+    """What times a compiled call, and its GPU time unless it has CUDA graphs of its own."""
+    return with_gpu_time({"compile": call}, *([] if compiler.has_graphs else ["compile"]))

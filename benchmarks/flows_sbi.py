@@ -18,18 +18,9 @@ import bridge
 import models
 
 from .cold_start import first_call
-from .flows_measure import (
-    Call,
-    Setup,
-    compiled_side,
-    is_accurate,
-    milliseconds,
-    perturb,
-    require_close,
-    warmed,
-    with_graphs,
-)
-from .harness import Row
+from .flows_measure import Setup, compiled_side, is_accurate, perturb, require_close, with_gpu_time
+from .harness import Compiler, Measure, Row
+from .timing import by_clock, warmed
 
 ESTIMATORS = ("maf", "nsf", "zuko_maf", "zuko_nsf")
 AUTOREGRESSIVE = ("maf", "zuko_maf", "zuko_nsf")
@@ -142,33 +133,32 @@ def check_job(ours: Any, library: Any, job: str, theta: Tensor, x: Tensor) -> No
     bridge.check_tensors(found, seeded(partial(torch.randn_like, theta)).double(), eager)
 
 
-def estimator_case(name: str, job: str, setup: Setup) -> Callable[[], Row]:
+def estimator_case(name: str, job: str, setup: Setup) -> Measure:
     """One job of one estimator, fused and as the library runs it."""
     library = build_estimator(name, setup)
     ours, inputs = models.fuse_flow(copy.deepcopy(library)), job_inputs(library, job, setup)
     estimators = {"ours": ours, "library": library}
     calls = {side: warmed(job_call(each, job, *inputs)) for side, each in estimators.items()}
     accurate = is_accurate(partial(check_job, ours, library, job, *inputs))
-    sides = with_graphs(calls)
-    return lambda: milliseconds(sides) | {"accurate": accurate}
+    measure = with_gpu_time(calls, "ours", "library")
+    return lambda: measure() | {"accurate": accurate}
 
 
-def compile_job(estimator: Any, job: str, setup: Setup) -> None:
+def compile_job(estimator: Any, job: str, compiler: Compiler) -> None:
     """Put torch.compile into the estimator.
 
     Sampling unrolls to 50 passes, which take many minutes to compile as one graph. So there one
     graph holds a layer's passes, and serves all layers; in a CUDA graph, entering it is free.
     """
-    compile_ = partial(torch.compile, dynamic=False, backend=setup.backend)
     if job != "sample":
         method = "loss" if job == "training" else job
-        setattr(estimator, method, compile_(getattr(estimator, method)))
+        setattr(estimator, method, compiler(getattr(estimator, method)))
     elif hasattr(estimator.net, "_transform"):
         for layer in estimator.net._transform.modules():
             if hasattr(layer, "autoregressive_net") or hasattr(layer, "transform_net"):
-                layer.inverse = compile_(layer.inverse)
+                layer.inverse = compiler(layer.inverse)
     else:
-        invert = compile_(lambda layer, y, context: layer(context).inv(y))
+        invert = compiler(lambda layer, y, context: layer(context).inv(y))
 
         def sample(shape: torch.Size, condition: Tensor) -> Tensor:
             context = estimator.embedding_net(condition)
@@ -180,29 +170,26 @@ def compile_job(estimator: Any, job: str, setup: Setup) -> None:
         estimator.sample = sample
 
 
-def compiled_case(name: str, job: str, setup: Setup) -> Callable[[], Row]:
+def compiled_case(name: str, job: str, setup: Setup, compiler: Compiler) -> Measure:
     """The same job under torch.compile."""
     estimator = build_estimator(name, setup)
     call = job_call(estimator, job, *job_inputs(estimator, job, setup))
     expected = seeded(call)
-
-    def prepare() -> Call:
-        compile_job(estimator, job, setup)
-        require_close(seeded(call), expected)
-        return warmed(call)
-
-    return partial(milliseconds, with_graphs({"compiled": compiled_side(prepare)}))
+    compile_job(estimator, job, compiler)
+    compiled = compiler.warmed(call)
+    require_close(seeded(compiled), expected)
+    return compiled_side(compiled, compiler)
 
 
-def wide_case(setup: Setup) -> Callable[[], Row]:
+def wide_case(setup: Setup) -> Measure:
     """Sampling beside the density, where the library needs 64 passes through each layer."""
     library = wide_nsf(setup)
     ours, inputs = models.fuse_flow(copy.deepcopy(library)), job_inputs(library, "sample", setup)
     jobs = ("log_prob", "sample")
-    calls = {f"our {job}": warmed(job_call(ours, job, *inputs)) for job in jobs}
+    calls = {f"ours {job}": warmed(job_call(ours, job, *inputs)) for job in jobs}
     accurate = [is_accurate(partial(check_job, ours, library, job, *inputs)) for job in jobs]
     sides = calls | {"library log_prob": job_call(library, "log_prob", *inputs)}
-    return lambda: milliseconds(sides) | {"accurate": all(accurate)}
+    return lambda: by_clock(sides) | {"accurate": all(accurate)}
 
 
 class Training:
@@ -227,7 +214,7 @@ class Training:
         return torch.tensor(self.npe.summary["validation_loss"][-1])
 
 
-def npe_case(setup: Setup) -> Callable[[], Row]:
+def npe_case(setup: Setup) -> Measure:
     """The whole of ``NPE.train`` with a MAF, for each batch that it trains on."""
     build, batches = builder("maf", setup), setup.size(36, 2)
     data = simulate(math.ceil(batches * BATCH / TRAINING_SHARE))
@@ -248,7 +235,7 @@ def npe_case(setup: Setup) -> Callable[[], Row]:
     accurate = is_accurate(partial(torch.testing.assert_close, *losses, rtol=1e-4, atol=0))
 
     def measure() -> Row:
-        row = {name: epoch / batches for name, epoch in milliseconds(sides).items()}
+        row = {name: epoch / batches for name, epoch in by_clock(sides).items()}
         return row | {"accurate": accurate}
 
     return measure
@@ -262,7 +249,7 @@ inputs = job_inputs(estimator, "training", Setup())
 """
 
 
-def first_call_case(name: str) -> Callable[[], Row]:
+def first_call_case(name: str) -> Measure:
     """`fuse_flow` and the first loss and backward, in a new process with empty caches."""
     call = 'job_call(models.fuse_flow(estimator), "training", *inputs)()'
     seconds = first_call(_COLD_SETUP.format(name=name), call, limit=30)

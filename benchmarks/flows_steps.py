@@ -14,20 +14,10 @@ from torch import Tensor, nn
 import bridge
 import models
 
-from .flows_measure import (
-    Call,
-    Setup,
-    captured,
-    compiled_side,
-    is_accurate,
-    milliseconds,
-    perturb,
-    require_close,
-    warmed,
-    with_graphs,
-)
-from .harness import Row
+from .flows_measure import Setup, compiled_side, is_accurate, perturb, require_close, with_gpu_time
+from .harness import Compiler, Measure, Row
 from .splines import BINS, FEATURES, GROUPS
+from .timing import by_clock, warmed
 
 ROWS, LAYERS, HIDDEN = 4096, 30, (256, 256)
 # Compiling all 30 layers as one graph takes many minutes, so one graph of this many serves each
@@ -78,13 +68,11 @@ def twin_flows(setup: Setup) -> tuple[models.Flow, Any]:
     return ours.to(setup.device), theirs.to(setup.device)
 
 
-def compiled_log_prob(flow: Any, setup: Setup) -> Callable[[Tensor], Tensor]:
+def compiled_log_prob(flow: Any, compiler: Compiler) -> Callable[[Tensor], Tensor]:
     layers = list(flow.transform.transforms)
     starts = range(0, len(layers), LAYERS_PER_GRAPH)
     stretches = [ZukoLayers(layers[start : start + LAYERS_PER_GRAPH]) for start in starts]
-    compiled = torch.compile(
-        ZukoLayers.forward, fullgraph=True, dynamic=False, backend=setup.backend
-    )
+    compiled = compiler(ZukoLayers.forward, fullgraph=True)
     base = torch.distributions.Normal(flow.base.loc, flow.base.scale, validate_args=False)
 
     def log_prob(x: Tensor) -> Tensor:
@@ -113,7 +101,7 @@ def training_step(
     return step
 
 
-def spline_flow_case(setup: Setup) -> Callable[[], Row]:
+def spline_flow_case(setup: Setup) -> Measure:
     """A step of `SplineFlow`, and of zuko's flow with the same weights."""
     ours, theirs = twin_flows(setup)
     x = setup.randn(setup.size(ROWS, 16), FEATURES)
@@ -122,23 +110,20 @@ def spline_flow_case(setup: Setup) -> Callable[[], Row]:
     own = warmed(training_step(ours.log_prob, ours.parameters(), x))
     library = training_step(lambda x: theirs().log_prob(x), theirs.parameters(), x)
     accurate = is_accurate(partial(bridge.check_tensors, own(), exact, library()))
-    sides = {"ours": own, "library": library, "ours graphed": captured(own)}
-    return lambda: milliseconds(sides) | {"accurate": accurate}
+    measure = with_gpu_time({"ours": own, "library": library}, "ours")
+    return lambda: measure() | {"accurate": accurate}
 
 
-def compiled_spline_flow_case(setup: Setup) -> Callable[[], Row]:
+def compiled_spline_flow_case(setup: Setup, compiler: Compiler) -> Measure:
     """The same step of zuko's flow under torch.compile."""
     _, theirs = twin_flows(setup)
     x = setup.randn(setup.size(ROWS, 16), FEATURES)
-
-    def prepare() -> Call:
-        step = training_step(compiled_log_prob(theirs, setup), theirs.parameters(), x)
-        with torch.no_grad():
-            expected = theirs().log_prob(x)
-        require_close(step(), expected)
-        return warmed(step)
-
-    return partial(milliseconds, with_graphs({"compiled": compiled_side(prepare)}))
+    with torch.no_grad():
+        expected = theirs().log_prob(x)
+    log_prob = compiled_log_prob(theirs, compiler)
+    step = compiler.warmed(training_step(log_prob, theirs.parameters(), x))
+    require_close(step(), expected)
+    return compiled_side(step, compiler)
 
 
 def dingo_flow(setup: Setup) -> Any:
@@ -179,7 +164,7 @@ def tf32() -> Iterator[None]:
 
 
 @tf32()
-def dingo_case(setup: Setup) -> Callable[[], Row]:
+def dingo_case(setup: Setup) -> Measure:
     """A step of that flow, fused and as glasflow runs it."""
     library, rows = dingo_flow(setup), setup.size(ROWS, 16)
     x, context = setup.randn(rows, DINGO_FEATURES) / 2, setup.randn(rows, DINGO_CONTEXT)
@@ -192,6 +177,6 @@ def dingo_case(setup: Setup) -> Callable[[], Row]:
 
     @tf32()
     def measure() -> Row:
-        return milliseconds({"ours": own, "library": theirs}) | {"accurate": accurate}
+        return by_clock({"ours": own, "library": theirs}) | {"accurate": accurate}
 
     return measure

@@ -1,48 +1,92 @@
 """What a section of the benchmark is: a module of this package with
 
-- ``CASES``, a dict of ``Case``: called in a worker, a case builds, compiles and checks all that it
-  needs, and returns a function that times, which runs with the machine to itself;
-- ``summarize(rows)``, which turns the rows, by case name, into ``Figure``s.
+- ``CASES``, a dict of `Case`;
+- ``summarize(rows)``, which turns the rows, by case name, into figures;
+- optionally ``TABLES``, for the manual;
+- optionally ``OWN_WORKERS = True``, if it leaves traces in a process that would distort others.
+
+A row names a time "<side> ms" or "<side> <job> ms", where the side is ours, eager, library or
+compile. Leads and the cases that we lose are worked out from these names.
 """
 
 import importlib
 import random
-import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-import bridge
+SECTIONS = (
+    *("zoo", "flows", "inline", "workbench", "blocks", "blocks_bfloat16", "blocks_cudnn"),
+    *("training", "passes", "level1", "planar", "stacks", "splines", "reductions", "scaling"),
+)
 
 Row = dict[str, Any]
-Case = Callable[[], Callable[[], Row]]
+Call = Callable[[], Any]
+Measure = Callable[[], Row]
 
-# How the name of a case ends that times only torch.compile, for another case to be compared with.
-COMPILED = ", compiled"
+# The modes of torch.compile that are worth trying. On large inputs, its CUDA graphs only add a
+# copy of them; and a call can be captured by hand only if it has no graphs of its own.
+SMALL_CALL = ("default", "reduce-overhead", "max-autotune")
+LARGE_CALL = ("default", "max-autotune-no-cudagraphs")
+EVERY_MODE = (*SMALL_CALL, "max-autotune-no-cudagraphs")
 
-_ROUNDS = 5
-_ATTEMPTS = 20
+_ATTEMPTS = 30
 # How torch, cuBLAS and cuDNN say it. torch.compile wraps these in errors of its own.
 _NO_MEMORY = ("out of memory", "ALLOC_FAILED", "unable to find an engine")
 
 
-class Figure(NamedTuple):
-    """A headline result beside its target, which is a floor unless ``at_most``."""
+@dataclass(frozen=True)
+class Compiler:
+    """torch.compile in one mode."""
 
-    name: str
-    value: float
-    target: float | None = None
-    unit: str = "x"
-    at_most: bool = False
+    mode: str
 
     @property
-    def met(self) -> bool:
-        """Whether the value reaches the target."""
-        if self.target is None:
-            return True
-        return self.value <= self.target if self.at_most else self.value >= self.target
+    def has_graphs(self) -> bool:
+        """Whether it replays CUDA graphs of its own."""
+        return self.mode not in LARGE_CALL
+
+    def __call__(self, function: Any, **options: Any) -> Any:
+        return torch.compile(function, mode=self.mode, dynamic=False, **options)
+
+    def warmed(self, call: Call) -> Call:
+        """A whole step that uses what was compiled, as this mode wants it called, ready to time."""
+        if not self.has_graphs:
+            patiently(call)
+            return call
+
+        def step() -> Any:
+            # Else torch guesses where a step begins, and may overwrite a result within one.
+            torch.compiler.cudagraph_mark_step_begin()
+            return call()
+
+        for _ in range(3):  # It compiles, records, and replays.
+            patiently(step)
+        return step
+
+
+class Case(NamedTuple):
+    """`ours` and `peer` build, compile and check all that they need, and return what times them.
+
+    That runs with the machine to itself. Our side, and the peer in each mode, are separate jobs
+    with Dynamo reset between them: they compile side by side, and each fails alone.
+
+    Attributes:
+        ours: Our side, with the peers that need no compiling.
+        peer: The same work under torch.compile. Its columns start with "compile".
+        modes: Those that can help the peer.
+        seconds: Roughly the processor time to prepare it. The longest cases start first.
+    """
+
+    ours: Callable[[], Measure]
+    peer: Callable[[Compiler], Measure] | None = None
+    modes: tuple[str, ...] = LARGE_CALL
+    seconds: float = 3
 
 
 def load_section(name: str) -> Any:
@@ -50,38 +94,34 @@ def load_section(name: str) -> Any:
     return importlib.import_module(f"benchmarks.{name}")
 
 
-def microseconds(
-    sides: Mapping[str, Callable[..., Any]], *inputs: Any, small: bool
-) -> dict[str, float]:
-    """Each side's time per call: between CUDA events, or if ``small`` by the wall clock.
-
-    The host's speed drifts, so small calls are timed in turns, over several rounds.
-    """
-    if not small:
-        return {name: t.device for name, t in bridge.bench(sides, *inputs, warmup=1).items()}
-    rounds = [bridge.bench(sides, *inputs, warmup=2, seconds=0.04) for _ in range(_ROUNDS)]
-    return {name: statistics.median(times[name].wall for times in rounds) for name in sides}
+# Set by a worker. The first runs a call while the other workers are stopped, and the second holds
+# the seconds that all such turns have taken.
+take_turn: Callable[[Call], Any] | None = None
+turns: Any = None
 
 
-# Set by a worker: it runs a call while the other workers are stopped.
-take_turn: Callable[[Callable[[], Any]], Any] | None = None
-
-
-def alone(call: Callable[[], Any]) -> Any:
+def alone(call: Call) -> Any:
     """While a case builds: call with the machine to ourselves, as what picks by time must."""
     return take_turn(call) if take_turn else call()
 
 
-def patiently(call: Callable[[], Any]) -> Any:
+def running_clock() -> float:
+    """Seconds by a clock that stands still while the worker is stopped."""
+    return time.perf_counter() - (0 if turns is None else turns.value)
+
+
+def patiently(call: Call) -> Any:
     """Call, waiting if the other workers hold the GPU's memory, and then give ours back."""
-    for _ in range(_ATTEMPTS - 1):
+    for _ in range(_ATTEMPTS):
         try:
             return call()
         except Exception as error:
             if not any(words in str(error) for words in _NO_MEMORY):
                 raise
+            cause = traceback.format_exc()
         finally:
             torch.cuda.empty_cache()
         torch.cuda.empty_cache()  # The traceback held tensors until now.
         time.sleep(random.uniform(0.2, 1.5))
-    return call()
+    print(cause, file=sys.stderr)
+    raise MemoryError(f"the GPU had no room in {_ATTEMPTS} tries")  # No outer call tries again.

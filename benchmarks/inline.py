@@ -10,7 +10,6 @@ import random
 import runpy
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +18,9 @@ from torch import Tensor
 import bridge
 import models
 
-from .harness import Case, Figure, Row, microseconds
+from .harness import Case, Measure, Row
+from .summary import Figure, Rows, values
+from .timing import by_clock, warmed
 
 EDITS = 3
 CUDA = """
@@ -48,7 +49,7 @@ LERP = "template <class T> __device__ T mix(T x, T y) { return x + T(0.25) * (y 
 _fresh = random.SystemRandom()
 
 
-def one_launch() -> Callable[[], Row]:
+def one_launch() -> Measure:
     """A function that allocates its result and launches one kernel."""
     a, b = torch.randn(2, 4096, device="cuda").unbind()
 
@@ -72,14 +73,14 @@ def one_launch() -> Callable[[], Row]:
     def measure() -> Row:
         whole = [edit(str(_fresh.random()))[0] for _ in range(EDITS)]
         kernel = [edit("unchanged")[0] for _ in range(EDITS)]
-        calls = microseconds({"call_us": add, "torch_add_us": torch.add}, a, b, small=True)
+        calls = by_clock({"call": warmed(lambda: add(a, b)), "add": lambda: torch.add(a, b)})
         edits = {"edit_s": statistics.median(whole), "kernel_edit_s": statistics.median(kernel)}
         return edits | calls
 
     return measure
 
 
-def planar_file() -> Callable[[], Row]:
+def planar_file() -> Measure:
     """The file given as `--model`, unchanged, against `PlanarFlow`."""
     with bridge.patch_load_inline():
         model = runpy.run_path(os.environ["BENCH_MODEL"])["ModelNew"]
@@ -98,7 +99,7 @@ def planar_file() -> Callable[[], Row]:
     return lambda: {"accurate": True}
 
 
-def elementwise(name: str, dtype: torch.dtype) -> Callable[[], Row]:
+def elementwise(name: str, dtype: torch.dtype) -> Measure:
     """The share of a copy's bandwidth: with a parameter for each channel, or two large inputs."""
     x = torch.randn(64, 512, 4096, device="cuda", dtype=dtype)
     if name == "snake":
@@ -116,30 +117,26 @@ def elementwise(name: str, dtype: torch.dtype) -> Callable[[], Row]:
     return measure
 
 
-CASES: dict[str, Case] = {"one launch": one_launch} | {
-    f"{name}, {dtype}": functools.partial(elementwise, name, getattr(torch, dtype))
+CASES = {"one launch": Case(one_launch, seconds=10)} | {
+    f"{name}, {dtype}": Case(functools.partial(elementwise, name, getattr(torch, dtype)))
     for name in ("snake", "mix")
     for dtype in ("float32", "bfloat16")
 }
 if "BENCH_MODEL" in os.environ:
-    CASES["--model"] = planar_file
+    CASES["--model"] = Case(planar_file)
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
+def summarize(rows: Rows) -> list[Figure]:
     """Each figure beside its target."""
     figures = []
     if row := rows.get("one launch"):
         figures += [
-            Figure("Edit to result", row["edit_s"], 1.5, "s", True),
-            Figure(
-                "Edit to result, if only a kernel changed", row["kernel_edit_s"], 0.5, "s", True
-            ),
-            Figure(
-                "A warm call over torch.add", row["call_us"] / row["torch_add_us"], 2, "x", True
-            ),
+            Figure("From an edit to a result", row["edit_s"], 1.5, "s", True),
+            Figure("The same if only a kernel changed", row["kernel_edit_s"], 0.5, "s", True),
+            Figure("A warm call that allocates and launches once", 1e3 * row["call ms"], unit="µs"),
+            Figure("The same over `torch.add`", row["call ms"] / row["add ms"], 2, at_most=True),
         ]
     return figures + [
-        Figure(f"elementwise, share of copy bandwidth: {name}", 100 * row["bandwidth"], 90, "%")
-        for name, row in rows.items()
-        if "bandwidth" in row
+        Figure(f"`elementwise`, {name}: of copy bandwidth", 100 * share, 90, "%")
+        for name, share in values(rows, "bandwidth").items()
     ]

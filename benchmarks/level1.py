@@ -5,20 +5,22 @@ Sixteen workers could not hold such inputs at once. So they exist only while the
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
-from statistics import geometric_mean
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-import bridge
 import models
+from bridge.workbench.stopwatch import copy_bandwidth
 
 from .blocks_measure import CHECKED_BATCH, check_at_full_size, is_accurate, is_strict, randomize
-from .harness import Case, Figure, Row
+from .harness import Case, Compiler, Measure, Row
 from .level1_table import TASKS, Task
+from .summary import Figure, Rows, among, leads, mean, passing, values
+from .timing import by_events
+
+CONVS, OTHERS = "Conv", "^(?!.*Conv)"
 
 
 class _NoDataError(Exception):
@@ -34,18 +36,22 @@ def inputs_of(task: Task, batch: int, device: str, lowest: float = 0) -> list[Te
     return [make(draw) for make in task.inputs]
 
 
-def compiled_ahead(module: nn.Module, likes: Sequence[Tensor], device: str) -> Callable[..., Any]:
-    """torch.compile in its default mode, which has compiled for tensors like these meta ones."""
+def compiled_ahead(
+    module: nn.Module, likes: Sequence[Tensor], compiler: Compiler
+) -> Callable[..., Any]:
+    """The module under torch.compile, which has compiled for tensors like these meta ones."""
 
-    def backend(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-        compiled = torch._dynamo.lookup_backend("inductor")(graph, examples)
+    def backend(graph: fx.GraphModule, examples: list[Tensor], **_: Any) -> Callable[..., Any]:
+        inductor: Any = torch._dynamo.lookup_backend("inductor")
+        options = torch._inductor.list_mode_options(compiler.mode)
+        compiled = inductor(graph, examples, config_patches=options)
         return lambda *inputs: _refuse() if hollow else compiled(*inputs)
 
-    hollow = [torch.empty_like(like, device=device) for like in likes]
+    hollow = [torch.empty_like(like, device="cuda") for like in likes]
     for tensor in hollow:
         tensor.untyped_storage().resize_(0)
     torch.cuda.empty_cache()
-    result = torch.compile(module, backend=backend, fullgraph=True)
+    result = compiler(module, backend=backend, fullgraph=True)
     with contextlib.suppress(_NoDataError):
         result(*hollow)
     hollow.clear()
@@ -57,49 +63,59 @@ def _refuse() -> None:
 
 
 @torch.no_grad()
-def _case(task: Task) -> Callable[[], Row]:
+def _case(task: Task) -> Measure:
     module = randomize(task.make()).cuda()
     few = inputs_of(task, CHECKED_BATCH, "cuda", lowest=-1)
     checks = {"accurate": is_accurate(module, few, grad=False), "strict": is_strict(module, few)}
     del few
     fused = models.fuse(module)
-    sides: dict[str, Callable[..., Any]] = {"ours": fused, "eager": module}
-    if not (task.is_conv or os.environ.get("BENCH_NO_COMPILE")):
-        sides["compile"] = compiled_ahead(module, inputs_of(task, task.shape[0], "meta"), "cuda")
 
     @torch.no_grad()
     def run() -> Row:
         inputs = inputs_of(task, task.shape[0], "cuda")
         check_at_full_size(fused, module, inputs)
-        timings = bridge.bench(sides, *inputs, warmup=2, seconds=0.02)
-        ms = {name: timings[name].median / 1e3 for name in sides}
-        row: Row = {f"{name} ms": value for name, value in ms.items()}
-        row |= {f"over {peer}": ms[peer] / ms["ours"] for peer in list(sides)[1:]}
+        row = by_events({"ours": lambda: fused(*inputs), "eager": lambda: module(*inputs)})
         if not task.is_conv:
-            row["% of copy"] = 100 * (timings["ours"].bandwidth or 0)
+            moved = sum(tensor.nbytes for tensor in (*inputs, fused(*inputs)))
+            row["% of copy"] = 100 * moved / (row["ours ms"] / 1e3) / copy_bandwidth(0)
         return row | checks
 
     return run
 
 
-CASES: dict[str, Case] = {
-    f"{number} {task.name}": functools.partial(_case, task) for number, task in TASKS.items()
+@torch.no_grad()
+def _peer(task: Task, compiler: Compiler) -> Measure:
+    module = randomize(task.make()).cuda()
+    compiled = compiled_ahead(module, inputs_of(task, task.shape[0], "meta"), compiler)
+
+    @torch.no_grad()
+    def run() -> Row:
+        inputs = inputs_of(task, task.shape[0], "cuda")
+        return by_events({"compile": lambda: compiled(*inputs)})
+
+    return run
+
+
+# They count as short, so that they start when the other sections need little memory any more.
+CASES = {
+    f"{number} {task.name}": Case(
+        functools.partial(_case, task),
+        None if task.is_conv else functools.partial(_peer, task),
+        seconds=1 if task.is_conv else 2,
+    )
+    for number, task in TASKS.items()
 }
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
+def summarize(rows: Rows) -> list[Figure]:
     """The lead over the faster peer, and the worst cases against eager."""
-    convs = {name: row for name, row in rows.items() if TASKS[int(name.split()[0])].is_conv}
-    others = {name: row for name, row in rows.items() if name not in convs}
-    figures = []
-    if leads := [
-        min(r["over eager"], r["over compile"]) for r in others.values() if "over compile" in r
-    ]:
-        name = f"{len(leads)} tasks with no conv, over the faster peer, geometric mean"
-        figures.append(Figure(name, geometric_mean(leads), 1.1))
-    for kind, group in (("tasks with no conv", others), ("convs", convs)):
-        if leads := [row["over eager"] for row in group.values()]:
-            name = f"{len(leads)} {kind}, over eager"
-            figures.append(Figure(f"{name}, geometric mean", geometric_mean(leads)))
-            figures.append(Figure(f"{name}, worst", min(leads), 0.97))
-    return figures
+    others = among(rows, OTHERS)
+    eager = leads(others, "eager")
+    faster = {name: min(lead, eager[name]) for name, lead in leads(others, "compile").items()}
+    return [
+        *mean("No conv: lead over the faster of eager and compile", faster, 1.1),
+        *mean("No conv: lead over eager", eager, worst=0.97),
+        *mean("No conv: of copy bandwidth", values(others, "% of copy"), unit="%"),
+        *mean("Convs: lead over eager", leads(among(rows, CONVS), "eager"), worst=0.97),
+        *passing("Tasks that pass the accuracy rule", rows, "accurate"),
+    ]

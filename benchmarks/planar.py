@@ -1,6 +1,7 @@
 """The planar stack's module call, beside eager torch, torch.compile, ``--model`` and its roofline.
 
-Small batches have 1024 rows, and large ones 2^27 elements. The bfloat16 cases have no peers.
+Small batches have 1024 rows, and large ones 2^27 elements. The peers run
+`stack_formulas.planar` on the same weights; the bfloat16 cases have none.
 
 The roofline of a large forward pass is the longest of three times, as if they overlapped fully:
 
@@ -12,14 +13,14 @@ The roofline of a large forward pass is the longest of three times, as if they o
 Both rates are the card's peak, at its highest clock.
 """
 
-import functools
 import importlib.util
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import bridge
 import models
@@ -27,8 +28,24 @@ from bridge.workbench.stopwatch import copy_bandwidth
 from examples.plain_planar import PlainPlanarFlow, check_planar, plain_planar
 from models.functional import planar_flow
 
+from . import stack_formulas
 from .cold_start import first_call
-from .harness import Case, Figure, Row, microseconds
+from .harness import LARGE_CALL, SMALL_CALL, Call, Case, Compiler, Measure, Row
+from .summary import (
+    Figure,
+    Rows,
+    Table,
+    among,
+    beside,
+    column,
+    leads,
+    mean,
+    over,
+    ratios,
+    us,
+    values,
+)
+from .timing import by_clock, by_events, by_size, warmed
 
 SMALL = 1024
 ELEMENTS = 2**27
@@ -44,10 +61,16 @@ extern "C" __global__ void add(const float* a, const float* b, float* out, int n
 """
 
 
-def _flows(dim: int, layers: int) -> tuple[models.PlanarFlow, PlainPlanarFlow]:
-    plain, ours = PlainPlanarFlow(dim, layers).cuda(), models.PlanarFlow(dim, layers).cuda()
-    ours.load_state_dict(plain.state_dict())
-    return ours, plain
+def _flow(dim: int, layers: int) -> models.PlanarFlow:
+    """With standard-normal weights."""
+    flow = models.PlanarFlow(dim, layers)
+    flow.load_state_dict(PlainPlanarFlow(dim, layers).state_dict())
+    return flow.cuda()
+
+
+def _formula(flow: models.PlanarFlow, function: Any = stack_formulas.planar) -> Callable[..., Any]:
+    w, u, b = flow.w, flow.u, flow.b
+    return lambda z: function(z, w, u, b)
 
 
 def _check(flow: models.PlanarFlow, z: Tensor, grad: bool = False) -> None:
@@ -64,20 +87,8 @@ def _check(flow: models.PlanarFlow, z: Tensor, grad: bool = False) -> None:
             torch.testing.assert_close(whole[-CHECKED_ROWS:], end, rtol=0, atol=0)
 
 
-def _peers(plain: nn.Module, rows: int) -> dict[str, Any]:
-    peers = {"eager": plain, "compile": torch.compile(plain, dynamic=False)}
-    if rows == SMALL:
-        peers["reduce-overhead"] = torch.compile(plain, dynamic=False, mode="reduce-overhead")
-    return peers
-
-
-def _times(sides: dict[str, Any], *inputs: Tensor, rows: int = SMALL) -> Row:
-    times = microseconds(sides, *inputs, small=rows == SMALL)
-    return {f"{name} µs": time for name, time in times.items()}
-
-
 def _roofline(z: Tensor, layers: int, time: float) -> Row:
-    """Compare a forward pass of ``time`` µs with a copy and with the roofline."""
+    """Compare a forward pass of ``time`` ms with a copy and with the roofline."""
     card, (rows, dim) = torch.cuda.get_device_properties(0), z.shape
     cycles = card.multi_processor_count * card.clock_rate * 1e3  # Per second, of all together.
     lanes = 64 if (card.major, card.minor) <= (8, 0) else 128
@@ -88,75 +99,80 @@ def _roofline(z: Tensor, layers: int, time: float) -> Row:
     }
     bound = max(seconds, key=seconds.__getitem__)
     return {
-        "of copy": 1e6 * seconds["bytes"] / time,
-        "of roofline": 1e6 * seconds[bound] / time,
+        "% of copy": 1e5 * seconds["bytes"] / time,
+        "% of roofline": 1e5 * seconds[bound] / time,
         "bound by": bound,
     }
 
 
 @torch.no_grad()
-def _forward(dim: int, layers: int, rows: int) -> Callable[[], Row]:
-    (flow, plain), z = _flows(dim, layers), torch.randn(rows, dim, device="cuda")
-    candidates = {"ours": flow, **_peers(plain, rows)}
-    for candidate in [*candidates.values()] * 3:  # CUDA graphs replay from the third call.
-        candidate(z)
-    flow.inverse(z)
+def _forward(dim: int, layers: int, rows: int) -> Measure:
+    flow, z = _flow(dim, layers), torch.randn(rows, dim, device="cuda")
+    sides: dict[str, Any] = {"ours": flow, "eager": _formula(flow), "inverse": flow.inverse}
+    calls = {name: warmed(partial(side, z)) for name, side in sides.items()}
     _check(flow, z)
 
     @torch.no_grad()
     def measure() -> Row:
-        row = _times({**candidates, "inverse": flow.inverse}, z, rows=rows)
-        row["speedup"] = row["compile µs"] / row["ours µs"]
-        return row if rows == SMALL else row | _roofline(z, layers, row["ours µs"])
+        row = by_size(calls, rows == SMALL)
+        return row if rows == SMALL else row | _roofline(z, layers, row["ours ms"])
 
     return measure
 
 
 @torch.no_grad()
-def _bfloat16(dim: int, layers: int) -> Callable[[], Row]:
+def _compiled_forward(dim: int, layers: int, rows: int, compiler: Compiler) -> Measure:
+    flow, z = _flow(dim, layers), torch.randn(rows, dim, device="cuda")
+    call = compiler.warmed(partial(_formula(flow, compiler(stack_formulas.planar)), z))
+    return torch.no_grad()(lambda: by_size({"compile": call}, rows == SMALL))
+
+
+@torch.no_grad()
+def _bfloat16(dim: int, layers: int) -> Measure:
     flow = models.PlanarFlow(dim, layers).to("cuda", torch.bfloat16)
     z = torch.randn(ELEMENTS // dim, dim, device="cuda", dtype=torch.bfloat16)
     _check(flow, z)
 
     @torch.no_grad()
     def measure() -> Row:
-        row = _times({"ours": flow}, z, rows=len(z))
-        return row | _roofline(z, layers, row["ours µs"])
+        row = by_events({"ours": partial(flow, z)})
+        return row | _roofline(z, layers, row["ours ms"])
 
     return measure
 
 
-def _training(rows: int) -> Callable[[], Row]:
-    flow, plain = _flows(32, 8)
-    z = torch.randn(rows, 32, device="cuda", requires_grad=True)
-    upstream = torch.randn_like(z), torch.randn(rows, device="cuda")
+def _step(side: Callable[..., Any], flow: models.PlanarFlow, z: Tensor) -> Call:
+    leaves, upstream = [z, *flow.parameters()], (torch.randn_like(z), torch.randn_like(z[:, 0]))
+    return lambda: torch.autograd.grad(side(z), leaves, upstream)
 
-    def step(module: nn.Module) -> Callable[[], Any]:
-        leaves = [z, *module.parameters()]
-        return lambda: torch.autograd.grad(module(z), leaves, upstream)
 
-    steps = {name: step(module) for name, module in {"ours": flow, **_peers(plain, rows)}.items()}
+def _timed_steps(steps: dict[str, Call], side: str, rows: int) -> Row:
+    row = by_size(steps, rows == SMALL)
+    if rows == SMALL:
+        with torch.autograd.set_multithreading_enabled(False):
+            row |= by_clock({f"{side} in one thread": steps[side]})
+    return row
+
+
+def _training(rows: int) -> Measure:
+    flow, z = _flow(32, 8), torch.randn(rows, 32, device="cuda", requires_grad=True)
+    steps = {"ours": warmed(_step(flow, flow, z)), "eager": warmed(_step(_formula(flow), flow, z))}
     if rows == SMALL:
         # What any step costs: autograd's hand-over to its device thread, and two tiny kernels.
-        steps["one torch op"] = lambda: torch.autograd.grad(-z, z, upstream[0])
-    for run in [*steps.values()] * 3:
-        run()
+        upstream = torch.randn_like(z)
+        steps["one torch op"] = warmed(lambda: torch.autograd.grad(-z, z, upstream))
     _check(flow, z, grad=True)
+    return partial(_timed_steps, steps, "ours", rows)
 
-    def measure() -> Row:
-        row = _times(steps, rows=rows)
-        row["speedup"] = row["compile µs"] / row["ours µs"]
-        if rows == SMALL:
-            with torch.autograd.set_multithreading_enabled(False):
-                rivals = {f"{name}, one thread": steps[name] for name in ("ours", "compile")}
-                row |= _times(rivals)
-        return row
 
-    return measure
+def _compiled_training(rows: int, compiler: Compiler) -> Measure:
+    flow, z = _flow(32, 8), torch.randn(rows, 32, device="cuda", requires_grad=True)
+    step = compiler.warmed(_step(_formula(flow, compiler(stack_formulas.planar)), flow, z))
+    return partial(_timed_steps, {"compile": step}, "compile", rows)
 
 
 @torch.no_grad()
-def _other_model(path: str) -> Callable[[], Row]:
+def _other_model(path: str) -> Measure:
     spec = importlib.util.spec_from_file_location("other_model", path)
     if spec is None or spec.loader is None:
         raise ValueError(f"--model needs a Python file, got {path}")
@@ -174,13 +190,14 @@ def _other_model(path: str) -> Callable[[], Row]:
         for size, rows in (("small", SMALL), ("large", ELEMENTS // 32)):
             z = torch.randn(rows, 32, device="cuda")
             bridge.check(theirs, flow, z[-CHECKED_ROWS:])
-            row |= _times({f"ours, {size}": flow, f"ModelNew, {size}": theirs}, z, rows=rows)
+            calls = {f"ours {size}": partial(flow, z), f"ModelNew {size}": partial(theirs, z)}
+            row |= by_size({name: warmed(call) for name, call in calls.items()}, rows == SMALL)
         return row
 
     return measure
 
 
-def _host() -> Callable[[], Row]:
+def _host() -> Measure:
     add = bridge.kernel(ADD, "add")
     a, b, out = torch.randn(3, 1024, device="cuda")
     add(4, 256, (a, b, out, 1024))
@@ -190,74 +207,77 @@ def _host() -> Callable[[], Row]:
 
     def measure() -> Row:
         calls = {"launch": lambda: add(4, 256, (a, b, out, 1024)), "add": lambda: torch.add(a, b)}
-        return {**_times(calls), "first call s": seconds()}
+        return by_clock(calls) | {"first call s": seconds()}
 
     return measure
 
 
+def _case(ours: Any, peer: Any, seconds: float, *sizes: int) -> Case:
+    """The last size is that of the batch."""
+    modes = SMALL_CALL if sizes[-1] == SMALL else LARGE_CALL
+    return Case(partial(ours, *sizes), partial(peer, *sizes), modes, seconds)
+
+
 def _cases() -> dict[str, Case]:
-    """Those that take longest to compile come first."""
-    cases: dict[str, Case] = {}
-    if path := os.environ.get("BENCH_MODEL"):
-        cases["ModelNew"] = functools.partial(_other_model, path)
-    for size, rows in (("small", SMALL), ("large", ELEMENTS // 32)):
-        cases[f"{MAIN}, {size}, with backward"] = functools.partial(_training, rows)
+    cases = {}
     shapes = {
         f"dim {dim}, {layers} layers": (dim, layers)
-        for layers in (32, 8)
+        for layers in (8, 32)
         for dim in (2, 32, 40, 64, 80, 256, 1024)
         if (dim, layers) != (32, 32)
     }
     for name, (dim, layers) in shapes.items():
         for size, rows in (("small", SMALL), ("large", ELEMENTS // dim)):
-            cases[f"{name}, {size}"] = functools.partial(_forward, dim, layers, rows)
+            case = _case(_forward, _compiled_forward, 4 + layers / 2, dim, layers, rows)
+            cases[f"{name}, {size}"] = case
+    for size, rows in (("small", SMALL), ("large", ELEMENTS // 32)):
+        cases[f"{MAIN}, {size}, with backward"] = _case(_training, _compiled_training, 20, rows)
     for name, shape in shapes.items():
-        cases[f"{name}, large, bfloat16"] = functools.partial(_bfloat16, *shape)
-    return cases | {"host": _host}
+        cases[f"{name}, large, bfloat16"] = Case(partial(_bfloat16, *shape))
+    if path := os.environ.get("BENCH_MODEL"):
+        cases["ModelNew"] = Case(partial(_other_model, path), seconds=60)
+    return cases | {"host": Case(_host, seconds=8)}
 
 
 CASES = _cases()
 
+TABLES = [
+    Table("In µs", f"^{MAIN}(?!.*bfloat16)", beside(us)),
+    Table(
+        "Forward, in µs",
+        "large(, bfloat16)?$",
+        {
+            "Ours": us("ours"),
+            "Of the roofline": column("% of roofline", "%"),
+            "Which is set by": column("bound by"),
+            "Lead over compile": over("compile"),
+        },
+    ),
+]
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
+
+def summarize(rows: Rows) -> list[Figure]:
     """Give each figure whose cases were run."""
     figures = []
-    if row := rows.get("ModelNew"):
-        lead = row["ModelNew, small µs"] / row["ours, small µs"]
-        figures.append(Figure("forward, small, against ModelNew", lead, 40))
-    if row := rows.get(f"{MAIN}, small"):
-        lead = _best_compiled(row) / row["ours µs"]
-        figures.append(Figure("forward, small, against torch.compile's best mode", lead, 3.5))
-    if row := rows.get(f"{MAIN}, large"):
-        figures += [
-            Figure("forward, large, of copy bandwidth", 100 * row["of copy"], 92, "%"),
-            Figure("forward, large, against torch.compile", row["speedup"], 2.2),
-            Figure(
-                "inverse over forward, large", row["inverse µs"] / row["ours µs"], 4, at_most=True
-            ),
-        ]
-    for size, target in (("small", 10), ("large", 7)):
-        if row := rows.get(f"{MAIN}, {size}, with backward"):
-            name = f"with backward, {size}, against torch.compile"
-            figures.append(Figure(name, row["speedup"], target))
-    if row := rows.get(f"{MAIN}, small, with backward"):
-        ratio = row["ours µs"] / row["one torch op µs"]
-        figures.append(Figure("with backward, small, over one torch op", ratio, 2.5, at_most=True))
-    forward = [row for row in rows.values() if "inverse µs" in row]
-    if leads := [_best_compiled(row) / row["ours µs"] for row in forward]:
-        figures.append(Figure("forward, worst shape, against the best mode", min(leads), 1))
-    figures += [
-        Figure(f"{name}, of the roofline", 100 * rows[name]["of roofline"], 70, "%")
-        for name in CASES
-        if "of roofline" in rows.get(name, {})
+    targets = {"small": 3.5, "large": 2.2, "small, with backward": 1, "large, with backward": 7}
+    for size, target in targets.items():
+        lead = leads(among(rows, f"^{MAIN}, {size}$"), "compile")
+        figures += mean(f"{MAIN.capitalize()}, {size}: lead over compile", lead, target)
+    large = among(rows, f"^{MAIN}, large$")
+    inverse, floor = ratios(large, "inverse ms", "ours ms"), "one torch op ms"
+    shapes, launch = leads(among(rows, "(small|large)$"), "compile"), ("launch ms", "add ms")
+    step, first = ratios(rows, "ours ms", floor), values(rows, "first call s")
+    return [
+        *figures,
+        *mean(
+            "The large forward pass, of copy bandwidth", values(large, "% of copy"), 92, unit="%"
+        ),
+        *mean("Its inverse over it", inverse, 4, at_most=True),
+        *mean("The small step with backward, over one torch op's", step, 2.5, at_most=True),
+        *mean("Forward, all shapes: lead over compile", shapes, worst=1),
+        *mean("Large, all shapes: of the roofline", values(rows, "% of roofline"), None, 70, "%"),
+        *mean("Small: lead over `--model`", leads(rows, "ModelNew", "small"), 40),
+        *mean("Large: lead over `--model`", leads(rows, "ModelNew", "large")),
+        *mean("A launch over `torch.add`", ratios(rows, *launch), 1.3, at_most=True),
+        *mean("First call, empty caches", first, 2, unit="s", at_most=True),
     ]
-    if row := rows.get("host"):
-        figures += [
-            Figure("a launch over torch.add", row["launch µs"] / row["add µs"], 1.3, at_most=True),
-            Figure("first call, cold cache", row["first call s"], 2, "s", at_most=True),
-        ]
-    return figures
-
-
-def _best_compiled(row: Row) -> float:
-    return float(min(row[key] for key in ("compile µs", "reduce-overhead µs") if key in row))

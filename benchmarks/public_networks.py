@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 
 class Network(NamedTuple):
-    """How to make it, and the shape of its input."""
+    """How to make it, the shape of its input, and roughly what compiling its training takes."""
 
     make: Callable[[], nn.Module]
     shape: tuple[int, ...]
+    compile_seconds: int
 
 
 def _timm(name: str) -> nn.Module:
@@ -33,27 +34,27 @@ def _hifigan() -> nn.Module:
     return SpeechT5HifiGan(SpeechT5HifiGanConfig())
 
 
-def _images(name: str, batch: int) -> tuple[str, Network]:
-    return name, Network(functools.partial(_timm, name), (batch, 3, 224, 224))
+def _images(name: str, batch: int, seconds: int) -> tuple[str, Network]:
+    return name, Network(functools.partial(_timm, name), (batch, 3, 224, 224), seconds)
 
 
 NETWORKS = dict(
     [
-        _images("densenet121", 64),
-        _images("efficientnet_b0", 128),
-        _images("mobilenetv3_large_100", 128),
-        _images("nfnet_l0", 64),
-        _images("resnet50", 128),
-        _images("convnext_tiny", 64),
-        ("deeplabv3_resnet50", Network(_deeplab, (8, 3, 512, 512))),
-        ("hifigan", Network(_hifigan, (16, 64, 80))),
+        _images("densenet121", 64, 280),
+        _images("efficientnet_b0", 128, 120),
+        _images("mobilenetv3_large_100", 128, 110),
+        _images("nfnet_l0", 64, 100),
+        _images("resnet50", 128, 70),
+        _images("convnext_tiny", 64, 80),
+        ("deeplabv3_resnet50", Network(_deeplab, (8, 3, 512, 512), 75)),
+        ("hifigan", Network(_hifigan, (16, 64, 80), 60)),
     ]
 )
 
 
 def load(name: str, training: bool, batch: int | None = None) -> tuple[nn.Module, Tensor]:
     """The network and an input, in channels_last: float32 for training, and else bfloat16."""
-    make, shape = NETWORKS[name]
+    make, shape, _ = NETWORKS[name]
     torch.manual_seed(0)
     with torch.device("cuda"):
         network, x = make().train(training), torch.randn(batch or shape[0], *shape[1:])

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from statistics import geometric_mean
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import bridge
+from bridge.workbench.stopwatch import copy_bandwidth
 from models import functional
 
-from .harness import Case, Figure, Row
+from .harness import Case, Compiler, Measure, Row
+from .summary import Figure, Rows, among, leads, mean, values
+from .timing import by_events
 
 ELEMENTS = 2**27
 LENGTHS = (64, 256, 1024, 4096, 16384, 65536, 262144)
@@ -31,50 +34,46 @@ OPS: dict[str, tuple[Function, Function]] = {
 }
 
 
-def _case(op: str, length: int) -> Callable[[], Row]:
-    ours, eager = OPS[op]
+def _inputs(length: int) -> list[Tensor]:
     x = torch.randn(ELEMENTS // length, length, device="cuda")
-    affine = torch.randn(2, length, device="cuda").unbind()
+    return [x, *torch.randn(2, length, device="cuda")]
+
+
+def _case(op: str, length: int) -> Measure:
+    (ours, eager), (x, *affine) = OPS[op], _inputs(length)
     bridge.check(ours, eager, x[: CHECKED_ELEMENTS // length], *affine)
-    sides = {"ours": ours, "eager": eager, "compile": torch.compile(eager)}
-    sides["compile"](x, *affine)
     expected = eager(x, *affine)
     assert (ours(x, *affine) - expected).norm() < 1e-5 * expected.norm()
     moved = x.nbytes + expected.nbytes
 
     def run() -> Row:
-        times = bridge.bench(sides, x, *affine, bytes_moved=moved)
-        row: Row = {f"{name} us": times[name].median for name in sides}
-        row |= {f"over {peer}": row[f"{peer} us"] / row["ours us"] for peer in ("eager", "compile")}
-        return row | {"% of copy": 100 * (times["ours"].bandwidth or 0)}
+        row = by_events({"ours": lambda: ours(x, *affine), "eager": lambda: eager(x, *affine)})
+        return row | {"% of copy": 1e5 * moved / row["ours ms"] / copy_bandwidth(0)}
 
     return run
 
 
-CASES: dict[str, Case] = {
-    f"{op} {length}": functools.partial(_case, op, length) for op in OPS for length in LENGTHS
+def _peer(op: str, length: int, compiler: Compiler) -> Measure:
+    call = compiler.warmed(functools.partial(compiler(OPS[op][1]), *_inputs(length)))
+    return lambda: by_events({"compile": call})
+
+
+CASES = {
+    f"{op} {length}": Case(
+        functools.partial(_case, op, length), functools.partial(_peer, op, length)
+    )
+    for op in OPS
+    for length in LENGTHS
 }
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    """The worst case against eager, and geometric means against torch.compile and a copy."""
-    timed = {name: row for name, row in rows.items() if "over eager" in row}
-    if not timed:
-        return []
-    figures = [
-        Figure("over eager, worst", min(row["over eager"] for row in timed.values()), 1),
-        Figure(
-            "over torch.compile, geometric mean",
-            geometric_mean(row["over compile"] for row in timed.values()),
-            1,
+def summarize(rows: Rows) -> list[Figure]:
+    """The leads, and the share of a copy's bandwidth."""
+    shares = values(among(rows, r"^(softmax|layer_norm) \d{3}"), "% of copy")
+    return [
+        *mean("Lead over compile", leads(rows, "compile"), 1),
+        *mean("Lead over eager", leads(rows, "eager"), worst=1),
+        *mean(
+            "`softmax` and `layer_norm` from rows of 256, of copy bandwidth", shares, 90, unit="%"
         ),
     ]
-    shares = [
-        row["% of copy"]
-        for name, row in timed.items()
-        if not name.startswith("sum") and int(name.split()[1]) >= 256
-    ]
-    if shares:
-        name = "softmax and layer_norm, rows of 256 and more, geometric mean"
-        figures.append(Figure(name, geometric_mean(shares), 90, "% of copy"))
-    return figures

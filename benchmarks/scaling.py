@@ -12,7 +12,9 @@ import bridge
 import models
 from models import functional
 
-from .harness import Case, Figure, Row, microseconds
+from .harness import Case, Measure, Row
+from .summary import Figure, Rows, mean, values
+from .timing import by_events
 
 # Enough that the GPU, not the host, sets the time, and that the L2 cache holds neither batch.
 ELEMENTS = 2**25
@@ -60,15 +62,15 @@ def _step(module: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _measure(module: nn.Module, x: Tensor) -> tuple[float, int]:
-    """The microseconds of a step, and the bytes that it takes at its peak."""
-    time = microseconds({"ours": lambda: _step(module, x)}, small=False)["ours"]
+    """The milliseconds of a step, and the bytes that it takes at its peak."""
+    time = by_events({"ours": lambda: _step(module, x)})["ours ms"]
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     _step(module, x)
     return time, torch.cuda.max_memory_allocated() - held
 
 
-def _case(name: str) -> Callable[[], Row]:
+def _case(name: str) -> Measure:
     make, shape = FAMILIES[name]
     module, rows = make().cuda(), ELEMENTS // math.prod(shape)
     last = torch.randn(CHECKED_ROWS, *shape, device="cuda", requires_grad=True)
@@ -85,7 +87,7 @@ def _case(name: str) -> Callable[[], Row]:
         usual, large = (_measure(module, x[:n].requires_grad_()) for n in (rows, FACTOR * rows))
         return {
             "rows": rows,
-            "us": usual[0],
+            "ours ms": usual[0],
             "time at 10x": large[0] / usual[0],
             "peak MiB": usual[1] / 2**20,
             "memory at 10x": large[1] / usual[1],
@@ -94,14 +96,13 @@ def _case(name: str) -> Callable[[], Row]:
     return run
 
 
-CASES: dict[str, Case] = {name: functools.partial(_case, name) for name in FAMILIES}
+CASES = {name: Case(functools.partial(_case, name), seconds=2) for name in FAMILIES}
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    """The steepest growth, which may be a tenth over linear."""
-    timed = [row for row in rows.values() if "us" in row]
+def summarize(rows: Rows) -> list[Figure]:
+    """The growth, which may be a tenth over linear."""
+    time, memory = values(rows, "time at 10x"), values(rows, "memory at 10x")
     return [
-        Figure(f"{column}, worst", max(row[column] for row in timed), 1.1 * FACTOR, at_most=True)
-        for column in ("time at 10x", "memory at 10x")
-        if timed
+        *mean("Time at ten times the batch", time, worst=1.1 * FACTOR, at_most=True),
+        *mean("Memory at ten times the batch", memory, worst=1.1 * FACTOR, at_most=True),
     ]

@@ -12,12 +12,14 @@ import bridge
 from bridge.workbench.stopwatch import copy_bandwidth
 from models.functional import packed_rq_spline, rq_spline
 
-from .harness import Case, Figure, Row, microseconds
+from .harness import LARGE_CALL, SMALL_CALL, Call, Case, Compiler, Measure, Row
+from .summary import Figure, Rows, Table, among, fastest_mode, leads, mean, over, us, values
+from .timing import by_clock, by_size, warmed
 
 FEATURES, BINS, BOUND = 10, 8, 5.0
 GROUPS = (BINS, BINS, BINS - 1)
 SMALL, LARGE = 4096, 2**20
-RIVALS = ("ours", "compiled")
+FORWARD, BOTH = "forward", "with backward"
 
 
 def our_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,30 +37,59 @@ def zuko_spline(x: Tensor, *groups: Tensor) -> tuple[Tensor, Tensor]:
     return transform.call_and_ladj(x)
 
 
-def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], Row]:
-    """One spline, with its parameters as three tensors or packed as a conditioner gives them."""
+def draw(rows: int, packed: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs and upstream gradients. A conditioner gives the parameters packed in one tensor."""
     shapes = [(sum(GROUPS),)] if packed else [(size,) for size in GROUPS]
     inputs = [torch.randn(rows, FEATURES, *shape, device="cuda") for shape in [(), *shapes]]
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    upstream = [torch.randn_like(inputs[0]) for _ in range(2)]
-    sides: dict[str, Any] = {"ours": our_spline}
-    sides["compiled"] = torch.compile(zuko_spline, dynamic=False, mode=mode)
+    return [x.requires_grad_() for x in inputs], [torch.randn_like(inputs[0]) for _ in range(2)]
+
+
+def jobs(name: str, side: Any, inputs: list[Tensor], upstream: list[Tensor]) -> dict[str, Call]:
+    """A side's calls. The first is for `no_grad`."""
+    return {
+        f"{name} {FORWARD}": partial(side, *inputs),
+        f"{name} {BOTH}": lambda: torch.autograd.grad(side(*inputs), inputs, upstream),
+    }
+
+
+def in_its_mode(name: str) -> Any:
+    """Whether gradients are on for the call of this name."""
+    return torch.set_grad_enabled(not name.endswith(FORWARD))
+
+
+def timed(calls: dict[str, Call], rows: int) -> Row:
+    """Each call's time. Waking autograd's thread can cost more than the whole of a small call."""
+    row: Row = {}
+    for name, call in calls.items():
+        with in_its_mode(name):
+            row |= by_size({name: call}, rows == SMALL)
+        if rows == SMALL and name in (f"ours {BOTH}", f"compile {BOTH}"):
+            with torch.autograd.set_multithreading_enabled(False):
+                row |= by_clock({f"{name} in one thread": call})
+    return row
+
+
+def compiled_case(rows: int, packed: bool, compiler: Compiler) -> Measure:
+    """zuko's spline under torch.compile."""
+    calls = jobs("compile", compiler(zuko_spline), *draw(rows, packed))
+    for name, call in calls.items():
+        with in_its_mode(name):
+            calls[name] = compiler.warmed(call)
+    return partial(timed, calls, rows)
+
+
+def spline_case(rows: int, packed: bool) -> Measure:
+    """Our spline; with packed parameters also cut into slices in the call."""
+    inputs, upstream = draw(rows, packed)
+    calls = jobs("ours", our_spline, inputs, upstream)
     if packed:
-        sides["sliced"] = our_sliced_spline
+        calls |= jobs("sliced", our_sliced_spline, inputs, upstream)
     if rows == SMALL:
-        sides["eager"] = zuko_spline
-
-    def train(side: Any) -> Any:
-        return torch.autograd.grad(side(*inputs), inputs, upstream)
-
-    def floor() -> Any:
-        return torch.autograd.grad(2 * inputs[0], inputs[0], upstream[0])
-
-    for side in sides.values():
-        for _ in range(3):
-            train(side)
-            with torch.no_grad():
-                side(*inputs)
+        calls |= jobs("eager", zuko_spline, inputs, upstream)
+        calls["one torch op"] = lambda: torch.autograd.grad(-inputs[0], inputs[0], upstream[0])
+    for name, call in calls.items():
+        with in_its_mode(name):
+            warmed(call)
 
     def case(seed: int) -> list[Any]:
         return [our_spline, zuko_spline, *[torch.randn_like(tensor[:SMALL]) for tensor in inputs]]
@@ -72,22 +103,11 @@ def spline_case(rows: int, packed: bool, mode: str = "default") -> Callable[[], 
         bridge.check_tensors(ours, exact, zuko_spline(*last))
 
     def measure() -> Row:
-        time = partial(microseconds, small=rows == SMALL)
-        with torch.no_grad():
-            forward = time(sides, *inputs)
-        both = time({name: partial(train, side) for name, side in sides.items()})
-        row: Row = {f"{name} forward us": forward[name] for name in sides}
-        row |= {f"{name} with backward us": both[name] for name in sides}
-        if rows == SMALL:
-            # Waking autograd's thread can cost more than the whole of our call, on every side.
-            row["autograd of 2 x us"] = time({"floor": floor})["floor"]
-            with torch.autograd.set_multithreading_enabled(False):
-                alone = time({name: partial(train, sides[name]) for name in RIVALS})
-            row |= {f"{name} with backward in one thread us": alone[name] for name in RIVALS}
+        row = timed(calls, rows)
         # Forward moves this much, and any implementation returns as much with the gradients.
         needed = sum(tensor.nbytes for tensor in (*inputs, *upstream))
-        row["forward bandwidth"] = 1e6 * needed / forward["ours"] / copy_bandwidth(0)
-        row["extra memory MB"] = (peak_bytes(partial(train, our_spline)) - needed) / 1e6
+        row["% of copy"] = 1e5 * needed / row[f"ours {FORWARD} ms"] / copy_bandwidth(0)
+        row["extra memory MB"] = (peak_bytes(calls[f"ours {BOTH}"]) - needed) / 1e6
         return row
 
     return measure
@@ -101,36 +121,36 @@ def peak_bytes(call: Callable[[], Any]) -> int:
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
-CASES: dict[str, Case] = {
-    f"{layout} {rows}": partial(spline_case, rows, layout == "packed")
+CASES = {
+    f"{layout} {rows}": Case(
+        partial(spline_case, rows, layout == "packed"),
+        partial(compiled_case, rows, layout == "packed"),
+        modes,
+        seconds=25,
+    )
     for layout in ("separate", "packed")
-    for rows in (SMALL, LARGE)
-} | {
-    f"separate {SMALL}, reduce-overhead": partial(spline_case, SMALL, False, "reduce-overhead"),
+    for rows, modes in ((SMALL, SMALL_CALL), (LARGE, LARGE_CALL))
 }
 
+TABLES = [
+    Table(
+        f"{job.capitalize()}, in µs",
+        "",
+        {side.capitalize(): us(side, job) for side in ("ours", "sliced", "eager", "compile")}
+        | {"Its fastest mode": fastest_mode(job), "Lead over compile": over("compile", job)},
+    )
+    for job in (FORWARD, BOTH)
+]
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    return [figure for name, row in rows.items() for figure in _spline_figures(name, row)]
 
-
-def _spline_figures(name: str, row: Row) -> list[Figure]:
-    jobs = ("forward", "with backward", "with backward in one thread")
-    targets = (1.0, 1.0, None) if name.endswith("reduce-overhead") else (6.0, 4.0, None)
-    figures = [
-        Figure(
-            f"Spline, {name}{note}, {job}, over compiled zuko",
-            row[f"compiled {job} us"] / row[f"{side} {job} us"],
-            target,
-        )
-        for side, note in (("ours", ""), ("sliced", ", cut into slices in the call"))
-        for job, target in zip(jobs, targets, strict=True)
-        if f"{side} {job} us" in row
-    ]
-    if name.endswith(str(LARGE)):
-        share, extra = 100 * row["forward bandwidth"], row["extra memory MB"]
-        figures += [
-            Figure(f"Spline, {name}, forward, share of copy bandwidth", share, 80, "%"),
-            Figure(f"Spline, {name}, memory beyond outputs and gradients", extra, 0, "MB", True),
-        ]
+def summarize(rows: Rows) -> list[Figure]:
+    """The leads over compiled zuko, and what the large cases move and hold."""
+    small, large = among(rows, f" {SMALL}$"), among(rows, f" {LARGE}$")
+    figures = []
+    for job, target in ((FORWARD, 6), (BOTH, 4)):
+        figures += mean(f"Small, {job}: lead over compile", leads(small, "compile", job), worst=1)
+        figures += mean(f"Large, {job}: the same", leads(large, "compile", job), worst=target)
+    figures += mean("Large, forward: of copy bandwidth", values(large, "% of copy"), None, 80, "%")
+    if extra := values(large, "extra memory MB").values():
+        figures.append(Figure("Memory beyond outputs and gradients", max(extra), 0, "MB", True))
     return figures

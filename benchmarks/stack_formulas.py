@@ -17,21 +17,25 @@ def radial(z: Tensor, center: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Tens
     for origin, a, b in zip(center.unbind(-2), alpha.unbind(-1), beta.unbind(-1), strict=True):
         offset = z - origin
         h = 1 / (a + offset.norm(dim=-1))
-        z = z + (b * h).unsqueeze(-1) * offset
+        z = torch.addcmul(z, (b * h).unsqueeze(-1), offset)
         log_det = log_det + (z.shape[-1] - 1) * torch.log1p(b * h) + torch.log1p(a * b * h * h)
     return z, log_det
 
 
 def planar(z: Tensor, w: Tensor, u: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The peer of ``planar_flow`` with per-sample weights."""
+    """The peer of ``planar_flow``. With weights that all rows share, BLAS takes the rows."""
     s = (w * u).sum(-1)
     m = softplus(s) - 1
     u_hat = u + ((m - s) / (w * w).sum(-1)).unsqueeze(-1) * w
     log_det = z.new_zeros(())
     layers = zip(w.unbind(-2), u_hat.unbind(-2), b.unbind(-1), m.unbind(-1), strict=True)
     for normal, direction, bias, gain in layers:
-        h = torch.tanh((normal * z).sum(-1) + bias)
-        z = z + h.unsqueeze(-1) * direction
+        if normal.ndim == 1:
+            h = torch.tanh(torch.addmv(bias, z, normal))
+            z = torch.addr(z, h, direction)
+        else:
+            h = torch.tanh((normal * z).sum(-1) + bias)
+            z = torch.addcmul(z, h.unsqueeze(-1), direction)
         log_det = log_det + torch.log((1 + (1 - h * h) * gain).abs() + 1e-8)
     return z, log_det
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import bridge
 from models.flows.planar import planar_flow
@@ -16,12 +16,13 @@ from models.flows.radial import radial_flow
 from models.flows.sylvester import sylvester_flow
 
 from . import stack_formulas
-from .harness import Case, Figure, Row, microseconds
+from .harness import LARGE_CALL, SMALL_CALL, Case, Compiler, Measure, Row
+from .summary import Figure, Rows, Table, among, beside, column, leads, mean, us
+from .timing import by_size, warmed
 
 LAYERS = 8
 REFLECTIONS = 8
 CHECKED_ROWS = 4096
-TARGET = 3.0
 
 Function = Callable[..., tuple[Tensor, Tensor]]
 
@@ -72,8 +73,14 @@ STACKS = {
 
 
 def draw(stack: Stack, rows: int) -> list[Tensor]:
-    """Return samples and weights that all require gradients."""
-    weights = stack.weights(stack.dim, rows) if stack.per_sample else stack.weights(stack.dim)
+    """Return samples and weights that all require gradients.
+
+    Shared weights are parameters, which torch.compile does not copy into its CUDA graphs.
+    """
+    if stack.per_sample:
+        weights = stack.weights(stack.dim, rows)
+    else:
+        weights = [nn.Parameter(weight) for weight in stack.weights(stack.dim)]
     return [tensor.requires_grad_() for tensor in (_normal(rows, stack.dim), *weights)]
 
 
@@ -94,64 +101,52 @@ def _check(stack: Stack, tensors: Sequence[Tensor]) -> None:
             torch.testing.assert_close(whole[-CHECKED_ROWS:], part)
 
 
-def _prepare(stack: Stack, rows: int) -> Callable[[], Row]:
-    tensors = draw(stack, rows)
+def _prepare(stack: Stack, rows: int) -> Measure:
+    tensors, is_small = draw(stack, rows), rows == stack.small
     upstream = _normal(rows, stack.dim), _normal(rows)
-    functions = {"ours": stack.ours, "compile": torch.compile(stack.peer, dynamic=False)}
-    if rows == stack.small:
-        functions["eager"] = stack.peer
-        functions["reduce-overhead"] = torch.compile(
-            stack.peer, dynamic=False, mode="reduce-overhead"
-        )
-    steps = {name: functools.partial(step, f, tensors, upstream) for name, f in functions.items()}
-    if rows == stack.small:
+    steps = {"ours": warmed(functools.partial(step, stack.ours, tensors, upstream))}
+    if is_small:
+        steps["eager"] = warmed(functools.partial(step, stack.peer, tensors, upstream))
         # What any step costs: autograd's hand-over to its device thread, and one tiny kernel.
         steps["one torch op"] = functools.partial(step, torch.neg, tensors[:1], upstream[:1])
-    # CUDA graphs are recorded on the second call and replayed from the third.
-    for run in [*steps.values()] * 3:
-        run()
     _check(stack, tensors)
     with torch.no_grad():
-        stack.ours(*tensors, inverse=True)
+        directions = {
+            "our forward alone": warmed(functools.partial(stack.ours, *tensors)),
+            "our inverse alone": warmed(functools.partial(stack.ours, *tensors, inverse=True)),
+        }
 
     def measure() -> Row:
-        times = microseconds(steps, small=rows == stack.small)
+        row = {"rows": rows, "dim": stack.dim} | by_size(steps, is_small)
         with torch.no_grad():
-            directions: dict[str, Function] = {
-                "forward": stack.ours,
-                "inverse": functools.partial(stack.ours, inverse=True),
-            }
-            alone = microseconds(directions, *tensors, small=rows == stack.small)
-        return {
-            "rows": rows,
-            "dim": stack.dim,
-            **{f"{name} µs": times[name] for name in steps},
-            "speedup": times["compile"] / times["ours"],
-            **{f"our {name} alone µs": alone[name] for name in directions},
-        }
+            return row | by_size(directions, is_small)
 
     return measure
 
 
-CASES: dict[str, Case] = {
-    f"{name}, {size}": functools.partial(_prepare, stack, rows)
+def _peer(stack: Stack, rows: int, compiler: Compiler) -> Measure:
+    tensors, upstream = draw(stack, rows), (_normal(rows, stack.dim), _normal(rows))
+    call = compiler.warmed(functools.partial(step, compiler(stack.peer), tensors, upstream))
+    return lambda: by_size({"compile": call}, rows == stack.small)
+
+
+CASES = {
+    f"{name}, {size}": Case(
+        functools.partial(_prepare, stack, rows), functools.partial(_peer, stack, rows), modes, 20
+    )
     for name, stack in STACKS.items()
-    for size, rows in (("small", stack.small), ("large", stack.large))
+    for size, rows, modes in (
+        ("small", stack.small, SMALL_CALL),
+        ("large", stack.large, LARGE_CALL),
+    )
 }
 
+TABLES = [Table("In µs", "", {"Dim": column("dim"), "Rows": column("rows")} | beside(us))]
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    """Give each case's lead over torch.compile, and the least lead over its CUDA graphs."""
-    figures = [
-        Figure(f"{name}, with backward, against torch.compile", row["speedup"], TARGET)
-        for name, row in rows.items()
-        if "speedup" in row
+
+def summarize(rows: Rows) -> list[Figure]:
+    """The leads over torch.compile."""
+    return [
+        *mean("Small: lead over compile", leads(among(rows, "small$"), "compile"), worst=1),
+        *mean("Large: lead over compile", leads(among(rows, "large$"), "compile"), worst=3),
     ]
-    leads = [
-        row["reduce-overhead µs"] / row["ours µs"]
-        for row in rows.values()
-        if "reduce-overhead µs" in row
-    ]
-    if leads:
-        figures.append(Figure("small stacks, worst against reduce-overhead", min(leads), 1.0))
-    return figures

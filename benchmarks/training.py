@@ -5,24 +5,23 @@ networks take a whole SGD step under bfloat16 autocast, with all sides in the sa
 """
 
 import functools
-from collections.abc import Callable
-from statistics import geometric_mean
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._functorch import config
 
-import bridge
 import models
 
 from . import blocks
 from . import blocks_measure as measure
 from .blocks_tuning import Tuning
 from .cold_start import first_call
-from .harness import Case, Figure, Row, patiently
+from .harness import SMALL_CALL, Call, Case, Compiler, Measure, Row, patiently
 from .networks import UNet, resnet
+from .summary import Figure, Rows, Table, among, beside, leads, mean, ms, ratios
+from .timing import by_events
 
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "ResNet-50": (resnet, (256, 3, 224, 224)),
@@ -31,38 +30,45 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
 
 
-# Else a worker would hold its activations for as long as the backward pass compiles.
-_compile_backward_at_once = config.patch(force_non_lazy_backward_lowering=True)
-
-
-@_compile_backward_at_once
-def _block(workload: blocks.Workload) -> Callable[[], Row]:
-    module, inputs = patiently(lambda: blocks.load(workload))
-    accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=True))
-    leaves = [x.requires_grad_() for x in inputs if torch.is_tensor(x) and x.is_floating_point()]
-    leaves += module.parameters()
+def block_step(side: Callable[..., Tensor], module: nn.Module, inputs: Sequence[Any]) -> Call:
+    """Forward and backward. From its first call on, it holds a gradient as large as the output."""
+    given = blocks.with_gradients(inputs)
+    leaves = [x for x in given if torch.is_tensor(x) and x.requires_grad] + [*module.parameters()]
     upstream: list[Tensor] = []
 
-    def step(side: Callable[..., Tensor]) -> Any:
-        output = side(*inputs)
+    def step() -> Any:
+        output = side(*given)
         upstream[:] = upstream or [torch.randn_like(output)]
         return torch.autograd.grad(output, leaves, upstream, allow_unused=True)
 
-    sides = {"ours": models.fuse(module), "eager": module, "compile": torch.compile(module)}
-    calls: dict[str, Callable[[], Any]] = {n: functools.partial(step, s) for n, s in sides.items()}
-    patiently(lambda: Tuning().measure(calls["ours"]))
-    for warm_up in (lambda: measure.passes(calls["ours"], 1), calls["eager"], calls["compile"]):
-        patiently(warm_up)
-        upstream.clear()  # It is as large as the output, and the other workers need the room.
-        torch.cuda.empty_cache()
+    return step
+
+
+def _block(workload: blocks.Workload) -> Measure:
+    module, inputs = patiently(lambda: blocks.load(workload))
+    sides, tuning = {"ours": models.fuse(module), "eager": module}, Tuning()
+    patiently(lambda: tuning.measure(block_step(sides["ours"], module, inputs)))
+    with tuning.imposed():
+        accurate = patiently(lambda: measure.is_accurate(module, inputs, grad=True))
+    patiently(lambda: block_step(module, module, inputs)())
 
     def run() -> Row:
-        with bridge.trace() as forward:
-            sides["ours"](*inputs)
-        shares = measure.large_shares(measure.passes(calls["ours"])[len(forward) :])
-        return measure.compare(calls) | {"accurate": accurate, "backward passes / copy": shares}
+        row: Row = {}
+        peaks = []
+        for name, side in sides.items():
+            step = block_step(side, module, inputs)
+            row |= by_events({name: step})
+            peaks.append(measure.peak_bytes(step))
+        row["memory / eager"] = peaks[0] / peaks[1]
+        return row | {"accurate": accurate, "measuring s": tuning.seconds}
 
     return run
+
+
+def _compiled_block(workload: blocks.Workload, compiler: Compiler) -> Measure:
+    module, inputs = patiently(lambda: blocks.load(workload))
+    step = compiler.warmed(block_step(compiler(module), module, inputs))
+    return lambda: by_events({"compile": step})
 
 
 def training_step(name: str, layout: str, wrap: Callable[[Any], Any]) -> Callable[[], Tensor]:
@@ -90,23 +96,20 @@ def training_step(name: str, layout: str, wrap: Callable[[Any], Any]) -> Callabl
     return step
 
 
-@_compile_backward_at_once
-def _network(name: str, layout: str) -> Callable[[], Row]:
-    wraps: dict[str, Any] = {"ours": models.fuse, "eager": lambda m: m, "compile": torch.compile}
-    steps: dict[str, Callable[[], Any]] = {
-        side: training_step(name, layout, wrap) for side, wrap in wraps.items()
-    }
-    losses = {side: patiently(step) for side, step in steps.items() if side != "ours"}
-    patiently(lambda: Tuning().measure(lambda: losses.update(ours=steps["ours"]())))
-
-    def run() -> Row:
-        torch.testing.assert_close(losses["ours"], losses["eager"], rtol=2**-6, atol=0)
-        return measure.compare(steps)
-
-    return run
+def _network(name: str, layout: str) -> Measure:
+    ours, eager = (training_step(name, layout, wrap) for wrap in (models.fuse, lambda m: m))
+    losses, tuning = {"eager": patiently(eager)}, Tuning()
+    patiently(lambda: tuning.measure(lambda: losses.update(ours=ours())))
+    torch.testing.assert_close(losses["ours"], losses["eager"], rtol=2**-6, atol=0)
+    return lambda: measure.compare({"ours": ours, "eager": eager})
 
 
-def _first_step(wrap: str) -> Callable[[], Row]:
+def _compiled_network(name: str, layout: str, compiler: Compiler) -> Measure:
+    step = compiler.warmed(training_step(name, layout, compiler))
+    return lambda: by_events({"compile": step})
+
+
+def _first_step(side: str, wrap: str) -> Measure:
     """As a user meets it: a new process, empty caches, and torch's default of compile threads."""
     setup = (
         "import models\nfrom benchmarks.training import training_step\n"
@@ -114,52 +117,41 @@ def _first_step(wrap: str) -> Callable[[], Row]:
         f"step = torch.enable_grad()(training_step('ResNet-50', 'channels_last', {wrap}))"
     )
     seconds = first_call(setup, "step()")
-    return lambda: {"first step s": seconds()}
+    return lambda: {f"{side} s": seconds()}
 
 
-CASES: dict[str, Case] = {
-    **{
-        f"{name}, {layout}": functools.partial(_network, name, layout)
-        for name in NETWORKS
-        for layout in LAYOUTS
-    },
-    **{name: functools.partial(_block, load) for name, load in blocks.workloads().items()},
-    "first step, ours": functools.partial(_first_step, "models.fuse"),
-    "first step, compile": functools.partial(_first_step, "torch.compile"),
+def _case(ours: Any, peer: Any, modes: tuple[str, ...], seconds: float, *arguments: Any) -> Case:
+    sides = functools.partial(ours, *arguments), functools.partial(peer, *arguments)
+    return Case(*sides, modes, seconds)
+
+
+BLOCKS = {
+    name: _case(_block, _compiled_block, blocks.modes(name), 10, workload)
+    for name, workload in blocks.workloads().items()
 }
+STEPS = {
+    f"{name}, {layout}": _case(_network, _compiled_network, SMALL_CALL, 70, name, layout)
+    for name in NETWORKS
+    for layout in LAYOUTS
+}
+FIRST_STEP = Case(
+    functools.partial(_first_step, "ours", "models.fuse"),
+    lambda _: _first_step("compile", "torch.compile"),
+    ("default",),
+    seconds=15,
+)
+CASES = BLOCKS | STEPS | {"first step": FIRST_STEP}
+
+TABLES = [Table("An SGD step, in ms", f"^({'|'.join(NETWORKS)}), ", beside(ms))]
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    """Geometric means and worst cases of the blocks, and each network by itself."""
-    figures = []
-    if timed := [row for row in rows.values() if "backward passes / copy" in row]:
-        over_compile = [row["over compile"] for row in timed]
-        accurate = sum(row["accurate"] for row in timed)
-        memory = geometric_mean(row["memory / eager"] for row in timed)
-        figures += [
-            Figure("blocks that pass the accuracy rule", accurate, len(timed), ""),
-            Figure("blocks over torch.compile, geometric mean", geometric_mean(over_compile), 1.15),
-            Figure("blocks over torch.compile, worst", min(over_compile), 0.9),
-            Figure(
-                "blocks over eager, geometric mean", geometric_mean(r["over eager"] for r in timed)
-            ),
-            Figure("peak memory over eager's, geometric mean", memory, 0.75, at_most=True),
-        ]
-    if shares := [100 * share for row in timed for share in row["backward passes / copy"]]:
-        figures += [
-            Figure(
-                "backward passes over 256 MB, geometric mean",
-                geometric_mean(shares),
-                80,
-                "% of copy",
-            ),
-            Figure("backward passes over 256 MB, worst", min(shares), None, "% of copy"),
-        ]
-    for name, row in rows.items():
-        if name.partition(",")[0] in NETWORKS:
-            figures.append(Figure(f"{name}, over eager", row["over eager"], 1.25))
-            figures.append(Figure(f"{name}, over torch.compile", row["over compile"]))
-    if "first step, ours" in rows and "first step, compile" in rows:
-        ours, theirs = (rows[f"first step, {side}"]["first step s"] for side in ("ours", "compile"))
-        figures.append(Figure("ResNet-50's first step, over torch.compile", theirs / ours, 5))
-    return figures
+def summarize(rows: Rows) -> list[Figure]:
+    """Geometric means and worst cases of the blocks, and of the networks."""
+    steps = among(rows, TABLES[0].cases)
+    timed = {name: row for name, row in rows.items() if "accurate" in row}
+    first = ratios(rows, "compile s", "ours s")
+    return [
+        *blocks.usual_figures(timed, 1.7, 0.9),
+        *mean("An SGD step: lead over eager", leads(steps, "eager"), worst=1.25),
+        *mean("ResNet-50's first step, empty caches: lead over compile", first, 5),
+    ]

@@ -24,11 +24,13 @@ from torch import Tensor
 import bridge
 import models
 
-from .harness import Case, Figure, Row
+from .harness import Case, Measure, Row, running_clock
+from .summary import Figure, Rows, values
 
 # Takes a, b and out.
 Launcher = Callable[[Tensor, Tensor, Tensor], object]
 
+OWN_WORKERS = True  # IPython's shell and torch's extension stay in the process.
 COUNT = 4096
 BLOCK = 256
 GRID = COUNT // BLOCK
@@ -63,7 +65,7 @@ def add(a, b, out, n, BLOCK: tl.constexpr):
 _fresh = random.SystemRandom()
 
 
-def cuda_cell() -> Callable[[], Row]:
+def cuda_cell() -> Measure:
     """Our `%%cuda`, through an IPython shell."""
 
     def measure() -> Row:
@@ -79,7 +81,7 @@ def cuda_cell() -> Callable[[], Row]:
     return measure
 
 
-def planar_cell() -> Callable[[], Row]:
+def planar_cell() -> Measure:
     """An edit of the shipped planar kernel, under a `PlanarFlow` that already exists."""
     flow, z = models.PlanarFlow(32, 8).cuda(), torch.randn(1024, 32, device="cuda")
     with torch.no_grad(), bridge.trace() as launches:
@@ -112,7 +114,7 @@ def planar_cell() -> Callable[[], Row]:
     return measure
 
 
-def compile_kernel() -> Callable[[], Row]:
+def compile_kernel() -> Measure:
     """torch's own NVRTC wrapper, which checks no arguments."""
 
     def build(scale: float) -> Launcher:
@@ -122,7 +124,7 @@ def compile_kernel() -> Callable[[], Row]:
     return _warmed(build)
 
 
-def triton() -> Callable[[], Row]:
+def triton() -> Measure:
     """Triton, which reads a kernel's source from its file."""
     folder = tempfile.TemporaryDirectory()
 
@@ -138,7 +140,7 @@ def triton() -> Callable[[], Row]:
     return _warmed(build)
 
 
-def load_inline() -> Callable[[], Row]:
+def load_inline() -> Measure:
     """A torch extension. Its one build is timed here, so that other cases can run meanwhile."""
     from torch.utils import cpp_extension
 
@@ -158,32 +160,39 @@ def load_inline() -> Callable[[], Row]:
     return lambda: {"edit_s": seconds, **_launch_cost(launcher)}
 
 
-CASES: dict[str, Case] = {
-    "%%cuda": cuda_cell,
-    "planar": planar_cell,
-    "_compile_kernel": compile_kernel,
-    "triton": triton,
-    "load_inline": load_inline,
+CASES = {
+    "%%cuda": Case(cuda_cell),
+    "planar": Case(planar_cell),
+    "_compile_kernel": Case(compile_kernel),
+    "triton": Case(triton),
+    "load_inline": Case(load_inline, seconds=60),
+}
+TITLES = {
+    "%%cuda": "`%%cuda`",
+    "planar": "`%%cuda`, on the planar kernel",
+    "_compile_kernel": "`torch.cuda._compile_kernel`",
+    "triton": "Triton",
+    "load_inline": "torch's `load_inline`",
 }
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
+def summarize(rows: Rows) -> list[Figure]:
     """Seconds from an edit to a checked result, and microseconds per launch, for each tool."""
     targets = {"%%cuda": 0.3, "planar": 1.5}
     edits = [
-        Figure(f"Edit to checked result: {name}", row["edit_s"], targets.get(name), "s", True)
-        for name, row in rows.items()
-        if "edit_s" in row
+        Figure(f"From an edit to a checked result: {TITLES[name]}", s, targets.get(name), "s", True)
+        for name, s in values(rows, "edit_s").items()
     ]
     launches = [
-        Figure(f"Launch: {name}", row["launch_us"], unit="µs", at_most=True)
-        for name, row in rows.items()
-        if "launch_us" in row
+        Figure(f"A launch with three tensors: {TITLES[name]}", time, unit="µs")
+        for name, time in values(rows, "launch_us").items()
     ]
+    if adds := values(rows, "torch_add_us").values():
+        launches.append(Figure("`torch.add`", statistics.median(adds), unit="µs"))
     return edits + launches
 
 
-def _warmed(build: Callable[[float], Launcher]) -> Callable[[], Row]:
+def _warmed(build: Callable[[float], Launcher]) -> Measure:
     _edit(build)
     return lambda: _edits_and_launch(build)
 
@@ -204,10 +213,10 @@ def _edit(build: Callable[[float], Launcher]) -> tuple[float, Launcher]:
         launcher(a, b, out)
         return out
 
-    began = time.perf_counter()
+    began = running_clock()
     launcher = build(scale)
     bridge.check(candidate, lambda a, b: a + scale * b, a, b)
-    return time.perf_counter() - began, launcher
+    return running_clock() - began, launcher
 
 
 def _launch_cost(launcher: Launcher) -> Row:

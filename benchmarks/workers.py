@@ -1,18 +1,19 @@
-"""Runs cases in worker processes, which compile side by side and are timed one at a time.
+"""Runs jobs in worker processes, which compile side by side and are timed one at a time.
 
-Most of a case's time goes to torch.compile. While one case is timed, the other workers are stopped,
+Most of a job's time goes to torch.compile. While one job is timed, the other workers are stopped,
 with their compilers, so that it has the GPU and the processors to itself.
 """
 
 import functools
 import gc
+import math
 import multiprocessing
 import os
 import signal
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -20,24 +21,24 @@ from typing import Any
 import torch
 
 from . import harness
-from .harness import Row, load_section, patiently
-
-# A section and the name of one of its cases.
-Job = tuple[str, str]
+from .harness import Row, patiently
+from .jobs import Job, TooSlow
 
 _READY, _GO, _DONE = "ready", "go", "done"
 _IDLE_SECONDS = 3e-4
+# A turn that lasts this much longer than its job should take to prepare has hung.
+_LONGEST_TURN = 120
 
 
 class Worker:
     """A process that leads a process group, so that one signal reaches its compilers too."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Any) -> None:
         # The server imports these once for all workers, and never starts CUDA.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._inductor.compile_fx", "models"])
         self.pipe, theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs,)).start()
+        context.Process(target=_serve, args=(theirs, turns)).start()
         theirs.close()
         self.group: int = self.pipe.recv()
 
@@ -58,81 +59,89 @@ class Worker:
         """Let a worker that is ready time its case. One that hangs is ended."""
         with suppress(ConnectionError):
             self.pipe.send(_GO)
-        if self.pipe.poll(limit):
+        if self.pipe.poll(max(limit, 0)):
             self.receive()
         else:
             self.signal(signal.SIGKILL)
 
 
 def run_jobs(
-    jobs: Sequence[Job], workers: int, longest_turn: float = 1800
-) -> Iterator[tuple[Job, Row]]:
-    """Yield each job's row as it comes. A case that raised has the single column ``error``."""
-    # One compiler thread each, since the workers already fill the cores.
+    jobs: Sequence[Job], workers: int, deadline: float = math.inf
+) -> Generator[tuple[Job, Row], None, None]:
+    """Yield each job's row as it comes, until `deadline` by `time.monotonic`.
+
+    A job that raised has the single column ``error``.
+    """
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking for a GPU must not start CUDA.
-    waiting = deque(jobs)
+    waiting, turns = deque(jobs), multiprocessing.RawValue("d")
     busy: dict[Worker, Job] = {}
 
     def employ(worker: Worker) -> None:
         busy[worker] = waiting.popleft()
-        worker.pipe.send(busy[worker])
+        with suppress(ConnectionError):
+            worker.pipe.send(busy[worker])
+
+    def left(at_most: float) -> float:
+        return min(at_most, deadline - time.monotonic())
 
     try:
-        while waiting or busy:
+        while (waiting or busy) and left(1) > 0:
             while waiting and len(busy) < workers:
-                employ(Worker())
-            heard = wait([worker.pipe for worker in busy])
+                employ(Worker(turns))
+            heard = wait([worker.pipe for worker in busy], left(1))
             messages = {worker: worker.receive() for worker in busy if worker.pipe in heard}
-            for worker in [worker for worker in messages if messages[worker] == _READY]:
-                with _stopped([other for other in busy if other is not worker]):
-                    worker.time(longest_turn)
             for worker, row in messages.items():
                 if isinstance(row, dict):
                     job = busy.pop(worker)
-                    # A fault ends a CUDA context for good. A section leaves traces too: cuDNN
-                    # keeps its choice of algorithms, and the profiler slows later launches.
-                    if waiting and waiting[0][0] == job[0] and "error" not in row:
+                    # A fault ends a CUDA context for good.
+                    if waiting and waiting[0].may_follow(job) and "error" not in row:
                         employ(worker)
                     else:
-                        worker.pipe.close()
+                        worker.signal(signal.SIGKILL)
                     yield job, row
+            for worker in [worker for worker in messages if messages[worker] == _READY]:
+                with _stopped([other for other in busy if other is not worker], turns):
+                    worker.time(left(_LONGEST_TURN + busy[worker].seconds))
     finally:
         for worker in busy:
             worker.signal(signal.SIGKILL)
 
 
 @contextmanager
-def _stopped(workers: Sequence[Worker]) -> Iterator[None]:
+def _stopped(workers: Sequence[Worker], turns: Any) -> Iterator[None]:
+    began = time.perf_counter()
     try:
         for worker in workers:
             worker.signal(signal.SIGSTOP)
         yield
     finally:
+        turns.value += time.perf_counter() - began
         for worker in workers:
             worker.signal(signal.SIGCONT)
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, turns: Any) -> None:
     os.setsid()
     pipe.send(os.getpid())
     torch.set_num_threads(1)
-    harness.take_turn = functools.partial(_in_turn, pipe)
+    gc.freeze()  # Else each collection would walk through all of torch's modules.
+    harness.take_turn, harness.turns = functools.partial(_in_turn, pipe), turns
     try:
         while True:
-            pipe.send(_run(pipe, *pipe.recv()))
+            pipe.send(_run(pipe, pipe.recv()))
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
     except EOFError:
         return
-    except Exception:
+    except (Exception, TooSlow):
         pipe.send({"error": traceback.format_exc()})
 
 
-def _run(pipe: Connection, section: str, name: str) -> Row:
+def _run(pipe: Connection, job: Job) -> Row:
     torch.manual_seed(0)
-    measure = patiently(load_section(section).CASES[name])
+    measure = job.prepare()
     row: Row = patiently(lambda: _in_turn(pipe, measure))
     return row
 

@@ -1,58 +1,51 @@
-"""Public networks through a plain `models.fuse`, beside eager torch, torch.compile and a graph.
-
-"Graph" is the whole step captured by hand in a CUDA graph: the time that the GPU alone needs.
-"""
+"""Public networks through a plain `models.fuse`, beside eager torch and torch.compile."""
 
 import copy
-import functools
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from statistics import geometric_mean, median
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import config
 
 import models
 from bridge.op.arena import retire_all
 
 from .blocks_tuning import Tuning
 from .cold_start import first_call
-from .harness import Case, Figure, Row, patiently
+from .harness import EVERY_MODE, Call, Case, Compiler, Measure, Row, patiently
 from .public_networks import NETWORKS, load, step
+from .summary import (
+    Figure,
+    Rows,
+    Table,
+    among,
+    beside,
+    fastest_mode,
+    leads,
+    mean,
+    ms,
+    over,
+    ratios,
+    values,
+)
+from .timing import GPU, by_clock, captured, warmed
 
-MODES = ("training", "inference", "batch 1")
-_WARM_CALLS = 4
-_FEWEST_CALLS, _BATCH_SECONDS = 6, 0.05
+JOBS = ("training", "inference", "batch 1")
+# Of the lead over torch.compile in GPU time: for the geometric mean, and for the worst network.
+TARGETS = {"training": (1.3, 1.0), "inference": (1.4, 1.0), "batch 1": (None, None)}
+_WARM_CALLS, _FEWEST_CALLS = 4, 6
 _LONGEST_FIRST_STEP = 100  # Seconds. A side that needs longer counts as needing this.
-Step = Callable[[], Any]
 
 
-def _warm(call: Step) -> Any:
-    return [call() for _ in range(_WARM_CALLS)][-1]
-
-
-def _peak_reserved(call: Step) -> int:
+def _peak_reserved(call: Call) -> int:
     """From an empty cache, through our warm-up and capture. Then the memory is given back."""
     retire_all()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(_WARM_CALLS + 1):
-        call()
+    warmed(call, _WARM_CALLS + 1)
     retire_all()
     return torch.cuda.max_memory_reserved()
-
-
-def _by_hand(call: Step) -> Step:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    with torch.cuda.graph(graph, stream=stream):
-        call()
-    return graph.replay
 
 
 def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
@@ -61,7 +54,7 @@ def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
     def results(side: Any, owner: nn.Module, given: Tensor) -> list[Tensor]:
         call = step(side, owner, given)
         if side is fused:
-            _warm(call)
+            warmed(call, _WARM_CALLS)
         torch.manual_seed(0)
         found = [call().float()]
         if owner.training:
@@ -80,59 +73,46 @@ def _check(fused: nn.Module, network: nn.Module, x: Tensor) -> None:
     network.zero_grad()
 
 
-def _milliseconds(call: Step) -> float:
-    """By the wall clock, over calls that follow each other without a wait."""
-
-    def seconds(calls: int) -> float:
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / calls
-
-    _warm(call)
-    calls = max(_FEWEST_CALLS, round(_BATCH_SECONDS / seconds(1)))
-    return 1e3 * median(seconds(calls) for _ in range(3))
+def _timed(side: str, call: Call) -> Row:
+    """One side at a time, since each needs gigabytes."""
+    return by_clock({side: call}, _FEWEST_CALLS)
 
 
-def _network(name: str, mode: str) -> Callable[[], Row]:
-    network, x = load(name, mode == "training", 1 if mode == "batch 1" else None)
-    fused = models.fuse(network)
+def _load(name: str, job: str) -> tuple[nn.Module, Tensor]:
+    return load(name, job == "training", 1 if job == "batch 1" else None)
+
+
+def _network(name: str, job: str) -> Measure:
+    network, x = _load(name, job)
+    fused, tuning = models.fuse(network), Tuning()
     ours, eager = step(fused, network, x), step(network, network, x)
-    patiently(lambda: Tuning().measure(ours))
+    patiently(lambda: tuning.measure(ours))
     memory = patiently(lambda: _peak_reserved(ours)) / patiently(lambda: _peak_reserved(eager))
     patiently(lambda: _check(fused, network, x))
     retire_all()
 
     def run() -> Row:
-        row = {"ours ms": _milliseconds(ours)}
+        row = _timed("ours", warmed(ours, _WARM_CALLS))
         retire_all()
-        row |= {"graph ms": _milliseconds(_by_hand(ours)), "eager ms": _milliseconds(eager)}
+        row |= _timed(f"ours {GPU}", captured(ours)) | _timed("eager", eager)
         return row | {"reserved / eager": memory}
 
     return run
 
 
-@config.patch(force_non_lazy_backward_lowering=True)
-def _peer(name: str, mode: str) -> Callable[[], Row]:
-    """A case of its own, since it takes minutes."""
-    network, x = load(name, mode == "training", 1 if mode == "batch 1" else None)
-    peer = torch.compile(network, mode="reduce-overhead" if mode == "batch 1" else None)
-    compiled = step(peer, network, x)
-    patiently(compiled)
+def _peer(name: str, job: str, compiler: Compiler) -> Measure:
+    network, x = _load(name, job)
+    compiled = compiler.warmed(step(compiler(network), network, x))
     network.zero_grad()
 
     def run() -> Row:
-        row = {"compile ms": _milliseconds(compiled)}
-        if mode != "batch 1":
-            row["compile, graph ms"] = _milliseconds(_by_hand(compiled))
-        return row
+        row = _timed("compile", compiled)
+        return row if compiler.has_graphs else row | _timed(f"compile {GPU}", captured(compiled))
 
     return run
 
 
-def _first_steps(wrap: str) -> Callable[[], Row]:
+def _first_steps(side: str, wrap: str) -> Measure:
     """New processes with empty caches. All run at once, since a peer takes minutes for each."""
     setup = (
         "import models\nfrom benchmarks.public_networks import load, step\n"
@@ -144,7 +124,7 @@ def _first_steps(wrap: str) -> Callable[[], Row]:
     def run() -> Row:
         with ThreadPoolExecutor(len(NETWORKS)) as pool:
             seconds = pool.map(lambda clock: clock(), clocks)
-        return {f"{name} s": value for name, value in zip(NETWORKS, seconds, strict=True)}
+        return {f"{side} {name} s": value for name, value in zip(NETWORKS, seconds, strict=True)}
 
     with ThreadPoolExecutor(len(NETWORKS)) as pool:
         clocks = list(
@@ -155,51 +135,52 @@ def _first_steps(wrap: str) -> Callable[[], Row]:
     return run
 
 
-def _peers(mode: str) -> dict[str, Case]:
-    return {f"{name}, {mode}, compile": functools.partial(_peer, name, mode) for name in NETWORKS}
-
-
-# Those that take longest to compile come first.
-CASES: dict[str, Case] = {
-    **_peers("training"),
-    **{f"{n}, {m}": functools.partial(_network, n, m) for m in MODES for n in NETWORKS},
-    **_peers("batch 1"),
-    **_peers("inference"),
-    "first steps, ours": functools.partial(_first_steps, "models.fuse"),
-    "first steps, compile": functools.partial(_first_steps, "torch.compile"),
+CASES = {
+    f"{name}, {job}": Case(
+        partial(_network, name, job),
+        partial(_peer, name, job),
+        EVERY_MODE,
+        network.compile_seconds / (1 if job == "training" else 3),
+    )
+    for job in JOBS
+    for name, network in NETWORKS.items()
 }
+CASES["first steps"] = Case(
+    partial(_first_steps, "ours", "models.fuse"),
+    lambda _: _first_steps("compile", "torch.compile"),
+    ("default",),
+    seconds=15,
+)
+
+TABLES = [
+    Table("The call, in ms", "", beside(ms)),
+    Table(
+        "GPU time, in ms",
+        "",
+        {side.capitalize(): ms(side, GPU) for side in ("ours", "compile")}
+        | {"Its fastest mode": fastest_mode(GPU), "Lead": over("compile", GPU)},
+    ),
+]
 
 
-def summarize(rows: dict[str, Row]) -> list[Figure]:
-    """Geometric means and worst cases for each mode."""
+def summarize(rows: Rows) -> list[Figure]:
+    """Geometric means and worst networks for each job."""
     figures = []
-    for mode, share in zip(MODES, (90, 90, 70), strict=True):
-        timed = [r | rows.get(f"{n}, compile", {}) for n, r in rows.items() if n.endswith(mode)]
-        if not timed:
-            continue
-        graph, eager, peer, graphed_peer = (
-            [row[f"{side} ms"] / row["ours ms"] for row in timed if f"{side} ms" in row]
-            for side in ("graph", "eager", "compile", "compile, graph")
-        )
-        memory, is_large = [row["reserved / eager"] for row in timed], mode != "batch 1"
-        figures += [
-            Figure(f"{mode}, of our graph's speed", 100 * geometric_mean(graph), share, "%"),
-            Figure(f"{mode}, over eager", geometric_mean(eager)),
-            Figure(f"{mode}, over eager, worst", min(eager), 1.2),
-            Figure(
-                f"{mode}, reserved memory over eager's", geometric_mean(memory), 1.15, at_most=True
-            ),
-            Figure(f"{mode}, the same, worst", max(memory)),
-        ]
-        figures += [
-            Figure(f"{mode}, over {side}", geometric_mean(leads), None if is_large else 1)
-            for side, leads in (("torch.compile", peer), ("the same in a graph", graphed_peer))
-            if leads
-        ]
-    ours, theirs = (rows.get(f"first steps, {side}") for side in ("ours", "compile"))
-    if ours and theirs:
-        share_of_time = geometric_mean(ours[name] / theirs[name] for name in ours)
-        figures.append(
-            Figure("first step, over torch.compile's time", share_of_time, 1 / 3, at_most=True)
-        )
-    return figures
+    for job, share in zip(JOBS, (90, 90, 70), strict=True):
+        timed = {name.partition(",")[0]: row for name, row in among(rows, f"{job}$").items()}
+        title, memory = job.capitalize(), values(timed, "reserved / eager")
+        shares = {name: 100 * s for name, s in ratios(timed, f"ours {GPU} ms", "ours ms").items()}
+        graphed = leads(timed, "compile", GPU)
+        figures += mean(f"{title}: lead over compile in GPU time", graphed, *TARGETS[job])
+        figures += mean(f"{title}: lead over compile", leads(timed, "compile"), 1)
+        figures += mean(f"{title}: lead over eager", leads(timed, "eager"), worst=1.2)
+        figures += mean(f"{title}: our GPU time, of our call's", shares, share, unit="%")
+        figures += mean(f"{title}: reserved memory over eager's", memory, 1.15, at_most=True)
+    first = rows.get("first steps", {})
+    ours, theirs = (
+        {name: first[f"{side} {name} s"] for name in NETWORKS if f"{side} {name} s" in first}
+        for side in ("ours", "compile")
+    )
+    of_theirs = {name: ours[name] / theirs[name] for name in theirs}
+    figures += mean("First training step, empty caches", ours, unit="s", at_most=True)
+    return figures + mean("The same over compile's", of_theirs, 1 / 3, at_most=True)

@@ -1,16 +1,15 @@
 import pytest
 
-from benchmarks.chart import draw
+from benchmarks import chart
 
 
 def test_blocks_are_drawn_from_the_slowest_to_the_fastest():
-    rows = {
-        "block 1": {"over compile": 1.5, "accurate": True},
-        "block 2": {"over compile": 0.9, "accurate": True},
-        "block 3": {"error": "the worker process died"},
+    cases = {
+        "block 1": {"ours": {"ours ms": 2.0}, "default": {"compile ms": 3.0}},
+        "block 2": {"ours": {"ours ms": 2.0}, "default": {"compile ms": 1.8}},
+        "block 3": {"ours": {"error": "the worker process died"}, "default": {"compile ms": 1.0}},
     }
-    (axes,) = draw({"run": {"card": "H100"}, "sections": {"blocks": rows}}).axes
+    (axes,) = chart.draw(chart.panels({"blocks": {"card": "H100", "cases": cases}})).axes
     assert [bar.get_y() + bar.get_height() for bar in axes.patches] == pytest.approx([0.9, 1.5])
     assert [label.get_text() for label in axes.get_xticklabels()] == ["2", "1"]
-    with pytest.raises(ValueError, match="no conv blocks"):
-        draw({"run": {"card": "H100"}, "sections": {"planar": {}}})
+    assert not chart.panels({"planar": {"card": "H100", "cases": {}}})

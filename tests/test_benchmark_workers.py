@@ -8,14 +8,17 @@ SECTION = """
 import os, time
 from pathlib import Path
 
+from benchmarks.harness import SMALL_CALL, Case, running_clock
+
 HERE = Path(__file__).parent
 
 def busy():
+    began = time.perf_counter() - running_clock()
     while not (HERE / "timed").exists():
         with open(HERE / "ticks", "a") as ticks:
             ticks.write(".")
         time.sleep(0.005)
-    return lambda: {"done": True}
+    return lambda: {"was stopped": time.perf_counter() - running_clock() > began + 0.3}
 
 def watching():
     while not (HERE / "ticks").exists():
@@ -42,26 +45,33 @@ def crowded():
 
     return measure
 
+def peer(compiler):
+    assert compiler.mode == "default"
+    return lambda: {"compile ms": 1.0}
+
 CASES = {
-    "busy": busy,
-    "watching": watching,
-    "raises": lambda: 1 / 0,
-    "dies": lambda: lambda: os._exit(1),
-    "crowded": crowded,
+    "busy": Case(busy),
+    "watching": Case(watching),
+    "dies": Case(lambda: lambda: os._exit(1)),
+    "crowded": Case(crowded, peer, SMALL_CALL),
+    "endless": Case(lambda: time.sleep(1000), seconds=0),
 }
 """
 
 DRIVER = """
+import time
 import benchmarks
 benchmarks.__path__.append({folder!r})
-from benchmarks import toy, workers
+from benchmarks import jobs, workers
 
 if __name__ == "__main__":
-    jobs = [("toy", name) for name in toy.CASES]
-    rows = {{name: row for (_, name), row in workers.run_jobs(jobs, workers=2)}}
-    assert rows["watching"] == {{"alone": True}} and rows["busy"] == {{"done": True}}, rows
-    assert "ZeroDivisionError" in rows["raises"]["error"] and "died" in rows["dies"]["error"], rows
-    assert rows["crowded"] == {{"turns": 2}}, rows
+    *planned, endless = jobs.plan(["toy"], ["default", "reduce-overhead"])
+    rows = {{str(job)[5:]: row for job, row in workers.run_jobs(planned, workers=2)}}
+    assert rows["watching"] == {{"alone": True}} and rows["busy"] == {{"was stopped": True}}, rows
+    assert "died" in rows["dies"]["error"] and rows["crowded"] == {{"turns": 2}}, rows
+    assert rows["crowded, default"] == {{"compile ms": 1.0}}, rows
+    assert "AssertionError" in rows["crowded, reduce-overhead"]["error"], rows
+    assert not list(workers.run_jobs([endless], 1, deadline=time.monotonic() + 0.3))
 """
 
 

@@ -14,6 +14,7 @@ SYLVESTER = [(7, 4), (3, 4, 4), (3, 4, 4), (3, 4)]
     [
         (radial_flow, stack_formulas.radial, [(7, 4), (3, 4), (3,), (3,)]),
         (radial_flow, stack_formulas.radial, [(7, 4), (7, 3, 4), (7, 3), (7, 3)]),
+        (planar_flow, stack_formulas.planar, [(7, 4), (3, 4), (3, 4), (3,)]),
         (planar_flow, stack_formulas.planar, [(7, 4), (7, 3, 4), (7, 3, 4), (7, 3)]),
         (sylvester_flow, stack_formulas.sylvester, SYLVESTER),
         (sylvester_flow, stack_formulas.sylvester, [*SYLVESTER, (3, 2, 4)]),
