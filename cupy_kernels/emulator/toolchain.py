@@ -72,14 +72,18 @@ def kernel_library(source: str, entry: str, standard: str, folders: Sequence[str
         library = _folder() / f"{digest(source, standard, contents)}.so"
         if not gcc.is_intact(library):
             # GCC takes prelude.h.gch from the first folder if it can, and else reads the header.
-            precompiled = _folder() / standard / "prelude.h.gch"
-            gcc.build_once(precompiled, [*flags, "-xc++-header", str(_DEVICE / "prelude.h")])
-            flags += [f"-I{precompiled.parent}", *includes, "-include", "prelude.h"]
+            _precompile(precompiled := _folder() / standard, *flags)
+            flags += [f"-I{precompiled}", *includes, "-include", "prelude.h"]
             flags.append(f"-fdebug-prefix-map={Path.cwd()}=.")
             # The C library comes through the scheduler, which saves the linker from reading it.
             linking = ["-shared", "-nostdlib", "-Wl,-Bsymbolic", str(scheduler_library()), "-lgcc"]
             gcc.build(library, [*flags, "-xc++", "-", "-xnone", *linking], source)
     return library
+
+
+@functools.cache  # To check the file takes as long as a small kernel's link.
+def _precompile(folder: Path, *flags: str) -> None:
+    gcc.build_once(folder / "prelude.h.gch", [*flags, "-xc++-header", str(_DEVICE / "prelude.h")])
 
 
 @functools.cache

@@ -14,8 +14,9 @@ _DYNAMIC_SHARED = r"(?:\bextern\b[^;{}#\"]*?\b__shared__|\b__shared__\s+extern)\
 _UNSIZED_ARRAY = re.compile(r"(\w+)(\s*\[\s*\](?:\s*\[[^\]]*\])*)")
 _INCLUDE = r"\#[ \t]*include[ \t]*[<\"](?P<header>[^>\"\n]+)[>\"]"
 _REWRITTEN = re.compile(
-    f"{_INCLUDE}|{_COMMENT_OR_STRING}|(?P<assembly>{_ASSEMBLY})|(?P<dynamic>{_DYNAMIC_SHARED})"
-    r"|(?P<aligned>\b__shared__\s+alignas\b)",
+    r"(?=[#/\"'_]|as|ex)"  # How each of them starts, which makes the search several times as fast.
+    f"(?:{_INCLUDE}|{_COMMENT_OR_STRING}|(?P<assembly>{_ASSEMBLY})|(?P<dynamic>{_DYNAMIC_SHARED})"
+    r"|(?P<aligned>\b__shared__\s+alignas\b))",
     re.DOTALL,
 )
 

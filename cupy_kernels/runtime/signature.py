@@ -19,7 +19,8 @@ _Lower = Callable[[str, Sequence[str], Sequence[str]], list[str]]
 
 _PROBE = Path(__file__).with_suffix(".cuh").read_text()
 ATTRIBUTE = r"__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
-_DECLARATION = re.compile(rf"\b__global__\b(?:{ATTRIBUTE}|[^;{{}}()])*?\b(?!__\w+__)(\w+)\s*\(")
+_GLOBAL = r"__global__(?<!\w__global__)\b"  # A search is far faster if it starts with plain text.
+_DECLARATION = re.compile(rf"{_GLOBAL}(?:{ATTRIBUTE}|[^;{{}}()])*?\b(?!__\w+__)(\w+)\s*\(")
 
 
 @dataclass(frozen=True, slots=True)

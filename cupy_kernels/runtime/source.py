@@ -4,6 +4,7 @@ CuPy's cache key leaves out the contents of included files, so an edited header 
 code. So headers are inlined, with ``#line`` marks that keep errors on the real file and line.
 """
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ Define = str | int | float | bool
 
 _DIRECTIVE = re.compile(r"\s*#\s*(\w+)\s*(.*)")
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
-_HALF_HEADERS = {"cuda_fp16.h": r"\b__half", "cuda_bf16.h": r"\b__nv_bfloat16"}
+_HALF_HEADERS = {"cuda_fp16.h": "__half", "cuda_bf16.h": "__nv_bfloat16"}
 
 _overrides: dict[str, str] = {}
 
@@ -80,9 +81,10 @@ def overridden() -> tuple[str, ...]:
     return tuple(_overrides)
 
 
+@functools.lru_cache(maxsize=64)  # Most kernels of a process share their headers.
 def without_comments(text: str) -> str:
     """Blank the comments of ``text``, keeping every line and column in place."""
-    return _COMMENT_OR_STRING.sub(lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text)
+    return _COMMENT_OR_STRING.sub(lambda match: match[1] or _blank(match[0]), text)
 
 
 def assemble(
@@ -98,8 +100,8 @@ def assemble(
     # These take 0.1 s each, so only the kernels that name their types get them.
     headers = [
         f"#include <{name}>\n"
-        for name, use in _HALF_HEADERS.items()
-        if re.search(use, code + entry)
+        for name, stem in _HALF_HEADERS.items()
+        if stem in code + entry and re.search(rf"\b{stem}", code + entry)
     ]
     if may_be_pasted("\n".join([*inliner.foreign, entry])):
         body = adapt(body, code, entry, tuple(options))
@@ -112,6 +114,10 @@ def with_headers(source: Source, defines: Mapping[str, Define], options: Sequenc
     inliner = _Inliner(options, defines)
     inliner.add(source, conditional=False)
     return "\n".join(inliner.lines)
+
+
+def _blank(comment: str) -> str:
+    return "\n".join(" " * len(line) for line in comment.split("\n"))
 
 
 def _define(name: str, value: Define) -> str:
@@ -155,7 +161,8 @@ class _Inliner:
             guard = f"CK_ONCE_{digest(source.name)}"
             self.lines += [f"#ifndef {guard}", f"#define {guard}"]
         # A caller's define named N or T must not rewrite the general headers.
-        words = re.findall(r"\w+", code) if Path(source.name).parent == INCLUDE else ()
+        is_exposed = self.macros and Path(source.name).parent == INCLUDE
+        words = re.findall(r"\w+", code) if is_exposed else ()
         hidden = {name: self.macros.pop(name) for name in words if name in self.macros}
         self.lines += [f"#undef {name}" for name in hidden]
         self._add_lines(source, text, code, conditional)
@@ -171,8 +178,10 @@ class _Inliner:
         self.lines.append(_line_mark(1, source.name))
         depth = 0
         for number, (line, bare) in enumerate(zip(text.split("\n"), code.split("\n"), strict=True)):
-            directive = _DIRECTIVE.match(bare)
-            word, rest = directive.groups() if directive else ("", "")
+            if "#" not in bare or not (directive := _DIRECTIVE.match(bare)):
+                self.lines.append(line)
+                continue
+            word, rest = directive.groups()
             depth += word.startswith("if") - (word == "endif")
             if word == "undef":
                 self.macros.pop(rest.strip(), None)  # From here on, the macro is the source's own.

@@ -23,7 +23,8 @@ from .source import generate
 # A recomputed value must equal the forward one bit for bit, or the gradient of a max would miss
 # its element. So the compiler may not fuse a multiply with an add in one kernel and not another.
 # Subnormals are kept as torch keeps them: the log of a tiny probability is finite.
-_OPTIONS = ("--fmad=false", "--ftz=false")
+# With --minimal, NVRTC does not read its declarations of textures and of the runtime's API.
+_OPTIONS = ("--fmad=false", "--ftz=false", "--minimal")
 
 
 class Layout(NamedTuple):

@@ -36,10 +36,9 @@ constexpr int COLUMNS = {tiling.columns}, ROWS = {tiling.rows}, PACK = {tiling.p
 constexpr int OVERLAP = {tiling.overlap};
 constexpr bool REUSES_SHARED = {reuses_shared};
 }}
-#include "reductions/{reduce}.cuh"
-#include "reductions/transpose.cuh"
-#include "reductions/{taps}.cuh"
-{defined}using namespace ck;
+#include "pointwise.cuh"
+#include "reductions/access.cuh"
+{includes}{defined}using namespace ck;
 
 // Each read and write lists the axes along which its tensor varies. The inner axes make up the
 // tile's x and the outer ones its y, fastest first; ALL_X is all the inner ones, at one stride.
@@ -133,7 +132,6 @@ class _Writer:
         name, ops = kernel_name(self.geometry, self.roles), summary(self.geometry)
         axes = axis_names(self.geometry)[:-2]
         cluster = self.geometry.cluster
-        resamples = any(value.node.op == "resample" for value in self.trace.values)
         text = _KERNEL.format(
             name=name,
             summary=ops,
@@ -144,8 +142,7 @@ class _Writer:
             ranks=self.geometry.ranks,
             tiling=self.geometry.tiling,
             reuses_shared=str(self.geometry.reuses_shared).lower(),
-            reduce="cluster" if cluster > 1 else "reduce",
-            taps="resample" if resamples else "window",
+            includes="".join(f'#include "reductions/{name}.cuh"\n' for name in self._headers()),
             cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
             occupancy=self.geometry.occupancy,
             fields="\n".join(indented(fields)),
@@ -153,6 +150,19 @@ class _Writer:
             body="\n".join(indented(self._body())),
         )
         return Generated(name, ops, text, list(self.pointers), self._numbers(backwards))
+
+    def _headers(self) -> list[str]:
+        """Only those that the kernel uses, since each takes the compiler a while to read."""
+        values = self.trace.values
+        operands = [*self.grouping.reads.values(), *self.geometry.writes.values()]
+        is_used = {
+            "reduce": any(v.node.op == "reduce" or v.kind in ("reduce", "merge") for v in values),
+            "cluster": self.geometry.cluster > 1,
+            "transpose": any(map(self.geometry.turn_run, operands)),
+            "window": any(value.kind == "pool" for value in values),
+            "resample": any(value.node.op == "resample" for value in values),
+        }
+        return [name for name in is_used if is_used[name]]
 
     def _definitions(self) -> str:
         """The source of the users' functions that the kernel calls."""
