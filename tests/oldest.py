@@ -23,7 +23,7 @@ TESTS = [
     "tests/workbench/test_magics.py",
     "tests/workbench/test_bench.py::test_a_sweep_prints_and_plots",
     "tests/workbench/test_tune.py::test_a_search_with_the_real_clock_shows_progress",
-    "tests/cards/test_plans.py::test_every_kernel_compiles[75]",
+    "tests/cards/test_plans.py::test_every_kernel_compiles",
 ]
 
 

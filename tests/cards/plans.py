@@ -1,5 +1,6 @@
 """What each planner asks of a card, over sizes on both sides of its choices and at its limits."""
 
+import functools
 import itertools
 
 from cupy_kernels.convs import epilogue
@@ -67,12 +68,17 @@ def elementwise_plans(card):
             yield from (launches.forward, launches.backward)
 
 
+@functools.cache
+def spline_flow(dim, width):
+    return Described(dim, 3).made(ZUKO_SPLINE, [width])
+
+
 def whole_flow_plans(card):
     """Of each size the widest conditioner that the card takes, and a narrow one."""
     for dim, dtype in itertools.product((2, 40), ("float32", "float64")):
-        flows = (Described(dim, 3).made(ZUKO_SPLINE, [width]) for width in range(1700, 0, -75))
+        flows = (spline_flow(dim, width) for width in range(1700, 0, -75))
         fitting = (f for f in flows if not whole.obstacle(*f.layers, dim, 3, dtype, card))
-        for flow in (next(fitting), Described(dim, 3).made(ZUKO_SPLINE, [8])):
+        for flow in (next(fitting), spline_flow(dim, 8)):
             for layers in (flow.layers, inverse_of(flow.layers)):
                 plans = whole.FlowPlans(layers, dim, 3, dtype, card)
                 for tiles in ROWS:
