@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 
 import pytest
@@ -13,6 +15,9 @@ torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+# pytest gives a handler to each logger that does not propagate. With one here, Dynamo would write
+# out every graph and guard.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_addoption(parser):
@@ -27,6 +32,10 @@ def pytest_configure(config):
 def pytest_report_header():
     held = f", held to the limits of a {card}" if (card := os.environ.get(CARD_VARIABLE)) else ""
     return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}{held}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not walk through all that was imported.
 
 
 def pytest_runtest_setup(item):

@@ -99,3 +99,12 @@ def steps(module, *inputs):
         [line.removeprefix(kind).strip() for line in lines if line.startswith(f"{kind}  ")]
         for kind in ("fused", "torch")
     )
+
+
+def image(**options):
+    return randn(2, 3, 4, 4, **options)
+
+
+def loss_of(y):
+    """Small, so that sums of gradients keep their rounding errors small too."""
+    return (y * randn(*y.shape).to(y.dtype)).sum() / 8

@@ -23,9 +23,9 @@ def unless_held(reason):
     return pytest.mark.skipif(bool(os.environ.get(CARD_VARIABLE)), reason=reason)
 
 
-def assert_compiles(kernel):
-    """Build ``kernel`` for sm_80 and sm_90 with NVRTC, and return the two reports."""
-    reports = [compile_cubin(kernel.program, arch) for arch in (80, 90)]
+def assert_compiles(kernel, archs=(80, 90)):
+    """Build ``kernel`` with NVRTC, and return the report for each architecture."""
+    reports = [compile_cubin(kernel.program, arch) for arch in archs]
     for report in reports:
         assert report.cubin.startswith(b"\x7fELF")
         assert kernel.signature.symbol in report.ptx

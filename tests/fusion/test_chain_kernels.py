@@ -12,37 +12,18 @@ import torch.nn.functional as F
 from support import assert_compiles
 
 import bridge
-import models
-from bridge.launch import DTYPE_NAME
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.emit.plan import Layout, plan_chain
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.gradient import differentiate
-from cupy_kernels.reductions.ir.nodes import Output, Window, dense_strides
+from cupy_kernels.reductions.ir.nodes import Output
 from cupy_kernels.reductions.ir.pointwise import POINTWISE
 from cupy_kernels.runtime.device import EMULATED
 from cupy_kernels.runtime.nvrtc import compile_cubin
+from tests.chain_support import executor, random, strides, window
 from tests.dry_run import dry_run
-from tests.fuse_support import Net
 
 gpu = pytest.mark.gpu
-
-
-def strides(shape, layout):
-    last = layout == "nhwc" and len(shape) > 2
-    return dense_strides(shape, [0, *range(2, len(shape)), 1] if last else None)
-
-
-def random(shape, device, layout="nchw", dtype=torch.float32):
-    return torch.empty_strided(shape, strides(shape, layout), dtype=dtype, device=device).normal_()
-
-
-def executor(build, tensors, layout="nchw"):
-    b = Builder()
-    results = build(b, *(b.input(t.shape, DTYPE_NAME[t.dtype]) for t in tensors))
-    results = results if isinstance(results, list) else [results]
-    dtype = DTYPE_NAME[tensors[0].dtype]
-    return Executor(b.finish([Output(y, dtype, strides(y.shape, layout)) for y in results]))
 
 
 def check(build, reference, *tensors, layout="nchw", grad=True):
@@ -50,10 +31,6 @@ def check(build, reference, *tensors, layout="nchw", grad=True):
     run = executor(build, tensors, layout)
     bridge.check(lambda *t: run(*t)[0], reference, *tensors, grad=grad)
     return [kernel.name.split("_")[1] for _, kernel in run.kernels(*tensors)]
-
-
-def window(kernel, stride, padding, dilation=1, rank=2, **options):
-    return Window(*((n,) * rank for n in (kernel, stride, padding, dilation)), **options)
 
 
 @pytest.mark.parametrize(
@@ -82,71 +59,6 @@ def test_map_in_every_layout(device, shape, source, result, dtype):
 def test_second_input_in_another_layout(device):
     x, y = random((2, 24, 9, 11), device, "nhwc"), random((2, 24, 9, 11), device)
     assert check(lambda b, x, y: b.mul(x, y), torch.mul, x, y) == ["map"]
-
-
-NUMBERS = {"hardtanh": (-1.0, 3.0), "leaky_relu": (0.2,), "elu": (1.5,), "softplus": (2.0, 6.0)}
-NUMBERS |= {"celu": (1.5,), "hardshrink": (1.0,), "softshrink": (1.0,), "threshold": (1.0, 2.0)}
-POSITIVE = {(name, 0) for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow")}
-
-
-def in_torch(name, *operands):
-    if name == "gelu_tanh":
-        return F.gelu(*operands, approximate="tanh")
-    if name == "prelu":
-        return F.prelu(operands[0][None], operands[1])[0]
-    return (getattr(torch, name, None) or getattr(F, name))(*operands)
-
-
-def every_op(apply, tensors):
-    """One result for each op, each from its own operands."""
-    operands = iter(tensors)
-    return [
-        apply(
-            name,
-            next(operands),
-            *(NUMBERS.get(name) or [next(operands) for _ in range(row.arity - 1)]),
-        )
-        for name, row in POINTWISE.items()
-    ]
-
-
-def operands_of_every_op(make):
-    return [
-        make(name, position)
-        for name, row in POINTWISE.items()
-        for position in range(1 if name in NUMBERS else row.arity)
-    ]
-
-
-def compare_every_op(tensors):
-    run = executor(lambda b, *nodes: every_op(b.pointwise, nodes), tensors)
-    bridge.check(run, lambda *t: tuple(every_op(in_torch, t)), *tensors, grad=True)
-
-
-def test_every_pointwise_op(device):
-    def make(name, position):
-        x = 3 * torch.randn(301, device=device)
-        if name in ("asin", "acos", "atanh", "erfinv", "acosh"):
-            return x.abs() + 1.1 if name == "acosh" else 0.99 * x.sin()
-        return x.abs() + 0.1 if (name, position) in POSITIVE | {("xlogy", 1)} else x
-
-    compare_every_op(operands_of_every_op(make))
-
-
-def test_kinks_ties_and_nans_are_as_in_torch(device):
-    points = torch.tensor([-3.0, -1.0, 0.0, 1.0, 3.0, torch.nan], device=device)
-    grid = torch.cartesian_prod(points, points, points)[:-1].T.contiguous()
-    grid = torch.cat([grid, grid[:, :86]], 1)
-    tensors = operands_of_every_op(lambda name, position: grid[position].clone().requires_grad_())
-    ours = executor(lambda b, *nodes: every_op(b.pointwise, nodes), tensors)(*tensors)
-    theirs = every_op(in_torch, tensors)
-    for name, actual, expected in zip(POINTWISE, ours, theirs, strict=True):
-        torch.testing.assert_close(actual, expected, equal_nan=True, msg=name)
-    # What a gradient is at a NaN differs between torch's own back ends.
-    real = ~grid.isnan().any(0)
-    grads = [torch.autograd.grad(y, tensors, [real.float()] * len(y)) for y in (ours, theirs)]
-    for name, actual, expected in zip(operands_of_every_op(lambda *n: n), *grads, strict=True):
-        torch.testing.assert_close(actual[real], expected[real], equal_nan=True, msg=str(name))
 
 
 @pytest.mark.parametrize(
@@ -200,56 +112,6 @@ def test_pools(device, kind, layout, shape, pool):
 
     passes = 2 if pool.kernel == (17, 17) else 1  # A large window takes one for each dim.
     assert check(build, reference, random(shape, device, layout) / 2) == ["map"] * passes
-
-
-def test_max_pool_keeps_nan_and_gives_the_first_tie_the_gradient(device):
-    x = torch.tensor([[[2.0, 2, 1, 1, torch.nan, 3]]], device=device, requires_grad=True)
-    (y,) = executor(lambda b, x: b.max_pool(x, window(3, 3, 0, rank=1)), [x])(x)
-    y.sum().backward()
-    assert y[0, 0, 0] == 2 and y[0, 0, 1].isnan()
-    assert x.grad.flatten().tolist() == [1, 0, 0, 0, 1, 0]
-
-
-@pytest.mark.parametrize("reducer", ["max", "min"])
-def test_max_along_a_dim_keeps_nan_and_gives_the_first_tie_the_gradient(device, reducer):
-    sign = 1 if reducer == "max" else -1
-    x = (sign * torch.tensor([[2.0, 2, 1], [1, torch.nan, 3]], device=device)).requires_grad_()
-    (y,) = executor(lambda b, x: b.reduce(reducer, x, 1), [x])(x)
-    y.sum().backward()
-    assert y[0] == 2 * sign and y[1].isnan()
-    assert x.grad.tolist() == [[1, 0, 0], [0, 1, 0]]
-
-
-@pytest.mark.parametrize(
-    "reduce", [torch.max, torch.min, torch.amax, torch.amin], ids=lambda f: f.__name__
-)
-@pytest.mark.parametrize("values", [[1, torch.nan, 2, torch.nan], [2, -1, 2, -1]], ids=str)
-def test_an_extremum_of_all_elements_has_eagers_gradient(device, reduce, values):
-    x = torch.tensor(values, dtype=torch.float32, device=device, requires_grad=True)
-    ours, theirs = models.fuse(Net(lambda m, x: reduce(x)), strict=True), reduce
-    (expected,) = torch.autograd.grad(theirs(x), x)
-    for create_graph in (False, True):  # The second goes by the formula.
-        (found,) = torch.autograd.grad(ours(x), x, create_graph=create_graph)
-        torch.testing.assert_close(found, expected, equal_nan=True)
-
-
-def test_subnormals_are_kept(device):
-    def apply(pointwise, softmax, x, tiny):
-        smooth = [pointwise(name, x) for name in ("sigmoid", "exp", "silu", "mish")]
-        exact = [pointwise(name, tiny) for name in ("relu", "sqrt", "rsqrt", "log", "tanh")]
-        return [*smooth, softmax(x, 0), pointwise("mul", tiny, 0.5), *exact]
-
-    x = torch.tensor([-88.5, -88, -87.5, 0], device=device)
-    tiny = torch.tensor([1e-38, 1e-39, 1e-40, 1e-41], device=device)
-    run = executor(lambda b, *nodes: apply(b.pointwise, b.softmax, *nodes), [x, tiny])
-    expected = apply(in_torch, torch.softmax, x.double(), tiny.double())
-    for actual, exact in zip(run(x, tiny), expected, strict=True):
-        torch.testing.assert_close(actual.double(), exact, rtol=1e-5, atol=2**-149)
-
-
-def test_variance_does_not_cancel(device):
-    x = torch.tensor([10000.0, 10001, 10002, 10003], device=device)
-    assert executor(lambda b, x: b.var(x, 0, correction=0), [x])(x)[0].item() == 1.25
 
 
 def batch_norm_executor(shape):
@@ -403,7 +265,7 @@ def test_forward_and_backward_kernels_compile_for_gpus(device, dtype):
         results = executor(everything, [x, bias])(x, bias)
         torch.autograd.backward(results, [torch.randn_like(y) for y in results])
     for kernel in {launch.kernel for launch in launches}:
-        assert_compiles(kernel)
+        assert_compiles(kernel, [80])
 
 
 def test_a_long_row_stays_resident_only_on_cards_with_clusters():

@@ -16,7 +16,11 @@ from cupy_kernels.reductions.ir.pointwise import ROWS
 
 # The import would forbid other tests to set torch.backends' flags.
 with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
+
+# For each op's samples it searches the stack for a unittest, which is slow, and finds none.
+common_utils.extract_test_fn = lambda: None
 
 # The forms that stay in torch, by the reason that a user is given.
 STAY_IN_TORCH = "|".join(
