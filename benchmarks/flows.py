@@ -10,6 +10,7 @@ from .summary import Figure, Rows, Table, among, beside, leads, mean, ms, over, 
 from .timing import GPU
 
 WIDE, NPE, DINGO, SPLINE_FLOW = "zuko NSF at dim 64", "NPE.train", "dingo step", "SplineFlow step"
+DINGO_FUSED = f"{DINGO}, conditioners fused"
 FIRST_CALL = "first call of nsf"
 PUBLIC_TARGETS = {"training": 8, "sample": 25}
 GPU_TARGETS = {"training": 2, "log_prob": 2}
@@ -35,6 +36,7 @@ def cases(setup: Setup) -> dict[str, Case]:
             seconds=30,
         ),
         DINGO: Case(partial(flows_steps.dingo_case, setup), seconds=15),
+        DINGO_FUSED: Case(partial(flows_steps.dingo_case, setup, True), seconds=60),
         FIRST_CALL: Case(partial(flows_sbi.first_call_case, "nsf"), seconds=15),
         NPE: Case(partial(flows_sbi.npe_case, setup), seconds=15),
         WIDE: Case(partial(flows_sbi.wide_case, setup), seconds=10),
@@ -89,7 +91,8 @@ def summarize(rows: Rows) -> list[Figure]:
     cost, first = ratios(rows, "ours sample ms", "ours log_prob ms"), values(rows, "first call s")
     return [
         *figures,
-        *mean(f"{DINGO}: lead over glasflow", leads(among(rows, DINGO), "library"), 3.5),
+        *mean(f"{DINGO}: lead over glasflow", leads(among(rows, f"{DINGO}$"), "library"), 3.5),
+        *mean(f"{DINGO_FUSED}: the same", leads(among(rows, DINGO_FUSED), "library"), 3.5),
         *mean(f"{SPLINE_FLOW}: lead over zuko", leads(spline, "library"), 4),
         *mean(f"{SPLINE_FLOW}: lead over compiled zuko", leads(spline, "compile"), 1),
         *mean(f"{SPLINE_FLOW}: the same in GPU time", leads(spline, "compile", GPU), 2.5),

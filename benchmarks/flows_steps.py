@@ -164,13 +164,16 @@ def tf32() -> Iterator[None]:
 
 
 @tf32()
-def dingo_case(setup: Setup) -> Measure:
+def dingo_case(setup: Setup, fuse_conditioners: bool = False) -> Measure:
     """A step of that flow, fused and as glasflow runs it."""
     library, rows = dingo_flow(setup), setup.size(ROWS, 16)
     x, context = setup.randn(rows, DINGO_FEATURES) / 2, setup.randn(rows, DINGO_CONTEXT)
     with torch.no_grad():
         exact = copy.deepcopy(library).double().log_prob(x.double(), context.double())
     ours = models.fuse_flow(copy.deepcopy(library))
+    for name, module in ours.named_modules():
+        if fuse_conditioners and name.endswith(".transform_net"):
+            models.fuse(module, inplace=True)
     own = warmed(training_step(ours.log_prob, ours.parameters(), x, context), times=5)
     theirs = training_step(library.log_prob, library.parameters(), x, context)
     accurate = is_accurate(partial(bridge.check_tensors, own(), exact, theirs()))
