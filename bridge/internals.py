@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as _modules
 
 _C: Any = torch._C
 _KINDS = ("cuda", "cpu")
@@ -61,12 +62,26 @@ pop_dispatch_mode = _C._pop_torch_dispatch_stack
 module_call = nn.Module._call_impl
 COMPILED_CALL = "_compiled_call_impl"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+GLOBAL_HOOKS = [getattr(_modules, f"_global{name}") for name in _HOOKS]
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """The hooks that a call of ``module`` runs, the global ones too."""
     return [getattr(module, name) for name in _HOOKS] + GLOBAL_HOOKS
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether any of `hook_tables` has an entry, found without making the list."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...]:

@@ -14,6 +14,9 @@ DTYPE_NAME = {
     if isinstance(dtype, torch.dtype)
 }
 
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
+
 # Other subclasses may have no memory, or give operations another meaning.
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
@@ -74,3 +77,8 @@ def span(tensor: torch.Tensor) -> int:
     """Count the elements of memory from the first of ``tensor`` to its last, gaps included."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+
+
+def addresses(tensor: torch.Tensor) -> range:
+    """The bytes from the first element of ``tensor`` to its last."""
+    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.itemsize)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from bridge.internals import current_device
 from bridge.internals import exchange_frame_hook as exchange_frame_hook
 from bridge.modes import state as state
-from bridge.tensors import span
+from bridge.tensors import addresses
 from cupy_kernels.runtime.device import CPU, get_device
 from cupy_kernels.runtime.installation import load_cupy
 
@@ -215,8 +215,8 @@ def fill(target: int, byte: int, size: int, stream: int, taken: Taken) -> None:
 
 def owner(address: int, taken: Taken) -> torch.Tensor | None:
     """Return the longest known tensor that holds `address`."""
-    holders = [each for each in _known(taken) if 0 <= address - each.data_ptr() < _bytes(each)]
-    return max(holders, key=lambda each: each.data_ptr() + _bytes(each), default=None)
+    holders = [each for each in _known(taken) if address in addresses(each)]
+    return max(holders, key=lambda each: addresses(each).stop, default=None)
 
 
 def _known(taken: Taken) -> Iterator[torch.Tensor]:
@@ -225,13 +225,9 @@ def _known(taken: Taken) -> Iterator[torch.Tensor]:
     yield from list(allocations.values())
 
 
-def _bytes(tensor: torch.Tensor) -> int:
-    return span(tensor) * tensor.itemsize
-
-
-def _on_cpu(call: str, addresses: tuple[int, ...], size: int, taken: Taken) -> bool:
+def _on_cpu(call: str, pointers: tuple[int, ...], size: int, taken: Taken) -> bool:
     """Tell whether to use the host's own memory functions, which would not notice an overrun."""
-    owners = [(address, owner(address, taken)) for address in addresses]
+    owners = [(address, owner(address, taken)) for address in pointers]
     for address, found in owners:
         if found is not None:
             storage = found.untyped_storage()

@@ -18,6 +18,8 @@ from bridge.modes import Issued, observers, state
 from cupy_kernels.runtime.arguments import extents
 from cupy_kernels.runtime.build import Build
 from cupy_kernels.runtime.device import CPU
+from cupy_kernels.runtime.geometry import Triple
+from cupy_kernels.runtime.kernel import Kernel, edits
 from cupy_kernels.runtime.signature import POINTER, VIEW
 
 from .recording import Recording
@@ -37,7 +39,7 @@ class Likeness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.same_kinds = internals.tensor_guard(tensors)
         self.card = state.card
-        spans = list(map(_span, tensors))
+        spans = list(map(library.addresses, tensors))
         self.misalignments = [span.start % _ALIGNMENT for span in spans]
         self.distances = [
             (i, j, a.start - b.start)
@@ -60,9 +62,13 @@ class Likeness:
         return starts
 
 
-class _Recorded(NamedTuple):
-    issued: Issued
+class _RecordedLaunch(NamedTuple):
+    kernel: Kernel  # Only a kernel that is alive counts its edits.
     build: Build
+    grid: Triple
+    block: Triple
+    shared_mem: int
+    values: Sequence[Any]
     # For each tensor argument: its place among the values, its source, and the bytes into that.
     slots: list[tuple[int, int, int]]
     extents: list[tuple[int, int, str]]
@@ -74,16 +80,16 @@ class Replay:
     def __init__(self, inputs: Sequence[Tensor], recording: Recording, results: Results) -> None:
         """Raise ``ValueError`` unless allocations and launches were all that happened."""
         new = recording.allocations
-        spans = list(map(_span, (*inputs, *new)))
+        spans = list(map(library.addresses, (*inputs, *new)))
         if recording.computed or not all(spans):
             raise ValueError("torch did some of the work, or a tensor is empty")
         if any(tensor.device != inputs[0].device for tensor in (*inputs, *new)):
             raise ValueError("the tensors are on several devices")
-        self.device = inputs[0].get_device()
+        self.device, self.edits = inputs[0].get_device(), edits[0]
         self.allocate = internals.strided_allocator(inputs[0].device)
         self.layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
         written: set[int] = set()
-        self.steps = [_recorded(issued, spans, written) for issued in recording.launches]
+        self.launches = [_recorded(issued, spans, written) for issued in recording.launches]
         self.written = [index for index in written if index < len(inputs)]
         self.results = [_result(result, (*inputs, *new), spans) for result in results]
         homes = [at for at, _ in self.results if at is not None]
@@ -94,14 +100,6 @@ class Replay:
             if at and at >= len(inputs) and view is Tensor.detach and homes.count(at) == 1:
                 self.results[place] = at, None
 
-    @property
-    def stale(self) -> bool:
-        """Whether the source of a kernel has been edited."""
-        for step in self.steps:  # noqa: SIM110  # `any` takes the host twice as long.
-            if step.issued.kernel._build is not step.build:
-                return True
-        return False
-
     def __call__(self, inputs: Sequence[Tensor], starts: list[int]) -> Results | None:
         """Run on the inputs at these addresses. ``None`` leaves the call to the checked path."""
         device = self.device
@@ -110,7 +108,7 @@ class Replay:
         new = list(itertools.starmap(self.allocate, self.layouts))
         starts += map(Tensor.data_ptr, new)
         stream = 0 if device == CPU else internals.current_stream(device)
-        for (_, grid, block, shared_mem, recorded, _), build, slots, reaches in self.steps:
+        for _, build, grid, block, shared_mem, recorded, slots, reaches in self.launches:
             values = list(recorded)
             for position, source, offset in slots:
                 values[position] = starts[source] + offset
@@ -146,7 +144,7 @@ class Replays(dict[Hashable, list[tuple[Likeness, Replay | None]]]):
         if not is_watched():
             for likeness, replay in self.get(key, ()):
                 if replay and (starts := likeness.addresses(inputs)):
-                    if not replay.stale:
+                    if replay.edits == edits[0]:
                         return replay(inputs, starts)
                     self[key] = []
         return None
@@ -189,11 +187,6 @@ def is_watched() -> bool:
     return bool(observers or internals.dispatch_modes())
 
 
-def _span(tensor: Tensor) -> range:
-    """The addresses from a tensor's first byte to its last."""
-    return range(tensor.data_ptr(), tensor.data_ptr() + library.span(tensor) * tensor.itemsize)
-
-
 def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
     """Any span that holds the address will do, since overlapping inputs keep their distance."""
     for index, span in enumerate(spans):
@@ -202,7 +195,7 @@ def _locate(address: int, spans: Sequence[range]) -> tuple[int, int]:
     raise ValueError("a tensor is neither an input nor newly allocated")
 
 
-def _recorded(issued: Issued, spans: Sequence[range], written: set[int]) -> _Recorded:
+def _recorded(issued: Issued, spans: Sequence[range], written: set[int]) -> _RecordedLaunch:
     """Also adds the tensors that the launch writes to ``written``."""
     build, slots, position = issued.kernel.build, [], 0
     for parameter, arg in zip(build.signature.parameters, issued.args, strict=True):
@@ -213,7 +206,8 @@ def _recorded(issued: Issued, spans: Sequence[range], written: set[int]) -> _Rec
             slots.append((position, source, offset))
         position += 1 + 2 * parameter.rank if parameter.kind == VIEW else 1
     reaches = extents(build.signature, issued.args, library)
-    return _Recorded(issued._replace(args=()), build, slots, reaches)
+    kernel, grid, block, shared_mem, values, _ = issued
+    return _RecordedLaunch(kernel, build, grid, block, shared_mem, values, slots, reaches)
 
 
 def _result(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from bridge import internals
 from bridge.modes import state
-from bridge.tensors import PLAIN
+from bridge.tensors import FLOATS, HALVES, PLAIN
 from cupy_kernels.flows.whole.description import Conditioned, Layer, entries_of, inverse_of
 
 from .flow_guard import Guard, UnfitError
@@ -28,8 +28,6 @@ from .whole_flow import obstacle
 Layers = Sequence[Layer | Networked]
 Run = Callable[[Any, Any], tuple[Any, Any]]
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (torch.float32, torch.float64, *_HALVES)
 # Training and evaluation each have a reading, so that a change of mode costs nothing.
 _MOST_READINGS = 4
 _IN_KERNEL = "in the kernel"
@@ -158,14 +156,12 @@ class Steps:
         """Autocast's narrow tensors are widened again: the kernels compute in float32 anyway."""
         if not internals.is_any_autocast_enabled() or self.guard.dtype is not torch.float32:
             return x, context
-        x, context = (
-            t.float() if getattr(t, "dtype", None) in _HALVES else t for t in (x, context)
-        )
+        x, context = (t.float() if getattr(t, "dtype", None) in HALVES else t for t in (x, context))
         return x, context
 
     def _kind(self, x: Any, context: Any) -> Kind | None:
         """None for inputs that no stage takes."""
-        if type(x) not in PLAIN or x.dtype not in _FLOATS or x.layout is not torch.strided:
+        if type(x) not in PLAIN or x.dtype not in FLOATS or x.layout is not torch.strided:
             return None
         shape, dtype, device = x.shape, x.dtype, x.device
         if not shape or not (self.batch_axes or len(shape) == 2):

@@ -12,6 +12,7 @@ from bridge.internals import is_traced
 from bridge.launch import DTYPE_NAME, device_of
 from bridge.modes import runs_kernels
 from bridge.op.base import Op
+from bridge.tensors import FLOATS
 from cupy_kernels.flows.whole import plan as plans
 from cupy_kernels.flows.whole.description import Layer, entries_of
 from cupy_kernels.flows.whole.plan import FlowPlans
@@ -21,7 +22,6 @@ from .operands import compute_type
 from .whole_flow_formula import flow_formula
 from .whole_flow_op import FlowOp
 
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _device, _dtype = operator.attrgetter("device"), operator.attrgetter("dtype")
 
 
@@ -92,6 +92,6 @@ class WholeFlow:
                 + " and ".join(sorted(map(str, devices)))
             )
         dtypes = set(map(_dtype, tensors))
-        if wrong := dtypes.difference(_FLOATS):
+        if wrong := dtypes.difference(FLOATS):
             raise TypeError(f"a flow takes floating-point tensors, but got {wrong.pop()}")
         return dtypes

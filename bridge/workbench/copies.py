@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bridge.tensors import span
+from bridge.tensors import addresses, span
 from cupy_kernels.runtime.arguments import overlaps
 
 # A copy keeps its address modulo this many bytes, so a misaligned view stays misaligned.
@@ -85,11 +85,6 @@ def promoted(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else dtype
-
-
-def addresses(tensor: Tensor) -> range:
-    """The bytes from the first element of `tensor` to its last."""
-    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.itemsize)
 
 
 def _overlapping(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bridge.internals import dispatch_modes
 from bridge.op.recording import ALLOCATORS
 
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -67,7 +68,7 @@ def _is_custom_op(func: Any, subclasses: Any) -> bool:
     return (
         func.name() in OPDEFS
         and not subclasses
-        and torch._C._len_torch_dispatch_stack() == 0
+        and not dispatch_modes()
         and func.has_kernel_for_dispatch_key(_ANY_DEVICE)
         and not any(map(func.has_kernel_for_dispatch_key, _DEVICES))
     )

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bridge.autotune import device_microseconds
 from bridge.rules import Rule
+from bridge.tensors import addresses
 from bridge.workbench.checking import Expectation
-from bridge.workbench.copies import Copies, addresses
+from bridge.workbench.copies import Copies
 from bridge.workbench.tuned import Candidate, by_name
 from cupy_kernels.runtime.arguments import Strided
 from cupy_kernels.runtime.kernel import Kernel

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from bridge.internals import is_any_autocast_enabled, is_traced
+from bridge.internals import has_hooks, is_any_autocast_enabled, is_traced
 from bridge.modes import runs_kernels
 from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
@@ -56,18 +55,7 @@ def is_plain(module: nn.Module, kind: Any) -> bool:
             [getattr(own, name, None) is not getattr(kind, name, None) for name in _METHODS]
         ):
             return False
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-        or "inverse" in module.__dict__
-    )
+    return not (has_hooks(module) or "forward" in module.__dict__ or "inverse" in module.__dict__)
 
 
 def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tensor, Tensor] | None:

@@ -9,8 +9,9 @@ from torch import Tensor
 from bridge.internals import is_any_autocast_enabled, is_traced
 from bridge.ops.sliced_gradient import are_slices
 from bridge.ops.spline import MAX_BINS, MIN_BINS, Settings, spline_op
+from bridge.tensors import FLOATS, HALVES
 
-from .validation import FLOATS, HALVES, autocast_inputs
+from .validation import autocast_inputs
 
 # With fewer width logits than this, joining three gradients costs less than avoiding it.
 FEWEST_JOINED_WIDTHS = 2**20

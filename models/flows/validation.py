@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from bridge.internals import is_any_autocast_enabled
-
-FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-HALVES = (torch.float16, torch.bfloat16)
+from bridge.tensors import FLOATS, HALVES
 
 
 def check_count(name: str, value: int, highest: int | None = None) -> None:
