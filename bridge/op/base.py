@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from .replay import Replays
 Needs = tuple[bool, ...]
 
 
+def _not_given(*arguments: Any) -> NoReturn:
+    raise NotImplementedError("this op needs `allocate` and `forward`, or a `compute` of its own")
+
+
 class Op:
     """A differentiable op, called as ``op(tensors, options)``; options are Python numbers.
 
@@ -26,7 +30,8 @@ class Op:
             second derivatives, forward-mode AD, ``torch.func`` and ``torch.jit.trace``.
         allocate: ``allocate(tensors, options, save)`` returns the empty results and then, if
             ``save``, what else backward needs. It also runs on fake tensors.
-        forward: ``forward(tensors, options, outputs)`` fills them.
+        forward: ``forward(tensors, options, outputs)`` fills them. A subclass that does both
+            at once overrides `compute`, and needs ``allocate`` only if it has a name.
         backward: ``backward(tensors, options, kept, grads, needs)`` returns a gradient for each
             tensor that needs one. ``grads`` may have any strides.
         results: How many results there are.
@@ -48,8 +53,8 @@ class Op:
         name: str | None,
         *,
         formula: Callable[..., Sequence[Tensor]] | None,
-        allocate: Callable[..., Sequence[Tensor]],
-        forward: Callable[..., None],
+        allocate: Callable[..., Sequence[Tensor]] = _not_given,
+        forward: Callable[..., None] = _not_given,
         backward: Callable[..., Sequence[Tensor | None]],
         results: int = 2,
         replay: bool = True,
@@ -99,13 +104,14 @@ class Op:
         return self.directly(tensors, options) if is_known else None
 
     def launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
-        """Allocate the outputs and fill them."""
+        """Return the outputs, from a replay if one fits."""
         if self.replays is None:
-            return self._launch(tensors, options, save)
+            return self.compute(tensors, options, save)
         key = tensors[0].shape, options, save
-        return self.replays.run(key, tensors, self._launch, tensors, options, save)
+        return self.replays.run(key, tensors, self.compute, tensors, options, save)
 
-    def _launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+    def compute(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+        """Allocate the outputs and fill them."""
         outputs = self.allocate(tensors, options, save)
         self.forward(tensors, options, outputs)
         return outputs

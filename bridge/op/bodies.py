@@ -117,7 +117,6 @@ class _Call(Op):
             f"bodies:{bodies.name} {pattern}",
             formula=None,
             allocate=self._predict,
-            forward=self._launch,  # Unused: the body allocates.
             backward=self._run_backward,
             results=sys.maxsize,  # As many as it returns.
             replay=False,
@@ -133,7 +132,7 @@ class _Call(Op):
                 )
         return needs
 
-    def _launch(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+    def compute(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
         bodies, values = self.bodies, self._by_name(tensors, options)
         results = self._run(bodies.forward, values, tensors)
         if not results or not all(isinstance(result, Tensor) for result in results):
@@ -163,7 +162,7 @@ class _Call(Op):
             zeros = [torch.empty_strided(s, st, dtype=t, device=d) for s, st, t, d in layouts]
             for tensor in zeros:
                 tensor.as_strided((span(tensor),), (1,)).zero_()
-            results = self._launch(zeros, options, False)
+            results = self.compute(zeros, options, False)
         return [first.new_empty_strided(r.shape, r.stride(), dtype=r.dtype) for r in results]
 
     def _shapes(self, values: dict[str, Any]) -> list[Any]:

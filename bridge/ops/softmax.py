@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bridge.internals import is_traced, needs_formula
-from bridge.op.base import Op
+from bridge.op.base import Needs, Op
 from cupy_kernels.reductions.ir.builder import Builder, normalize_dims
 from cupy_kernels.reductions.ir.nodes import Chain, Output
 
@@ -42,22 +42,32 @@ def _gradient(softmax: Chain, is_log: bool, dim: int) -> Chain:
 
 
 class _FromResult(Op):
+    """Two chains as one op: the softmax, and the gradient from its result."""
+
     reads, kept = (), (0,)
 
     def __init__(self, chain: Chain, is_log: bool, dim: int) -> None:
-        value, self._gradient = Executor(chain), Executor(_gradient(chain, is_log, dim))
+        self._value, self._gradient = Executor(chain), Executor(_gradient(chain, is_log, dim))
         self._is_log, self._dim = is_log, dim
         super().__init__(
             None,
             formula=None,
-            allocate=lambda tensors, options, save: value(*tensors),
-            forward=lambda tensors, options, outputs: None,  # An executor does both at once.
             backward=self._backward,
             results=1,
             replay=False,  # The executors replay their own launches.
         )
 
-    def _backward(self, tensors: Any, options: Any, kept: Any, grads: Any, needs: Any) -> Any:
+    def compute(self, tensors: Sequence[Tensor], options: Sequence[Any], save: bool) -> Any:
+        return self._value(*tensors)
+
+    def _backward(
+        self,
+        tensors: Sequence[Tensor],
+        options: Sequence[Any],
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Needs,
+    ) -> Sequence[Tensor]:
         return self._gradient(*kept, *grads)
 
     def traced_backward(self, *arguments: Any) -> Sequence[Tensor | None]:
