@@ -75,14 +75,20 @@ class Group:
     """Neighbouring leaves that make one transform.
 
     Attributes:
-        early_weights: The parameter tables that zuko reads as it makes the transforms. It reads
-            the other weights at each use.
+        early_tables, early_names: Where the weights lie that zuko reads as it makes the transforms.
+            It reads the others at each use.
     """
 
     def __init__(self, leaves: list[Leaf]) -> None:
         self.leaves, self._runner = leaves, FlowRunner()
         early = nn.ModuleList(leaf.module for leaf in leaves if _is_read_early(leaf.module))
-        self.early_weights = [each._parameters for each in early.modules() if each._parameters]
+        slots = [
+            (module._parameters, name)
+            for module in early.modules()
+            for name, _ in module.named_parameters(recurse=False)
+        ]
+        self.early_tables = [table for table, _ in slots]
+        self.early_names = [name for _, name in slots]
 
     def steps(self) -> Steps:
         return self._runner.current(self, _read_group)

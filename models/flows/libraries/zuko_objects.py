@@ -3,6 +3,7 @@
 What zuko would build in each call is built here only if someone asks for it.
 """
 
+import operator
 from functools import cached_property
 from typing import Any
 
@@ -20,17 +21,20 @@ from .zuko import Group
 
 __all__ = ["ComposedTransform", "FusedFlow", "FusedTransform"]
 
+_version = operator.attrgetter("_version")
+
 
 class _EarlyInputs:
     """What zuko would have read by now. We read it at each use, so it must stay as it is."""
 
     def __init__(self, group: Group, context: Any) -> None:
         self._group, self._context = group, context
-        self._tensors = self._present()  # Held, so that no other tensor gets one's id.
-        self._stamps = _stamps(self._tensors)
+        self._tensors = self._present()
+        self._versions = _versions(self._tensors)
 
     def check(self) -> None:
-        if _stamps(self._present()) != self._stamps:
+        is_same = all(map(operator.is_, self._present(), self._tensors))
+        if not is_same or _versions(self._tensors) != self._versions:
             raise RuntimeError(
                 "the weights or the context have changed since this flow was called. zuko's "
                 "ElementWiseTransform and LULinearTransform would go on with the old ones, which a "
@@ -40,13 +44,16 @@ class _EarlyInputs:
     def __reduce__(self) -> tuple[Any, ...]:
         return _EarlyInputs, (self._group, self._context)
 
-    def _present(self) -> list[Tensor]:
-        weights = [weight for table in self._group.early_weights for weight in table.values()]
-        return [value for value in (*weights, self._context) if isinstance(value, Tensor)]
+    def _present(self) -> list[Any]:
+        weights = list(map(dict.get, self._group.early_tables, self._group.early_names))
+        return weights if self._context is None else [*weights, self._context]
 
 
-def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+def _versions(tensors: list[Any]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except (AttributeError, RuntimeError):  # A weight is gone, or is an inference tensor.
+        return [_version(t) for t in tensors if isinstance(t, Tensor) and not t.is_inference()]
 
 
 class FusedTransform(ComposedTransform):
@@ -60,7 +67,7 @@ class FusedTransform(ComposedTransform):
     ) -> None:
         Transform.__init__(self)
         self._group, self._context, self._inverted = group, context, inverted
-        if early is None and group.early_weights:
+        if early is None and group.early_names:
             early = _EarlyInputs(group, context)
         self._early = early
 
