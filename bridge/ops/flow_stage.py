@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +13,10 @@ from cupy_kernels.flows.whole.description import Conditioned, Input, Layer
 
 from .flow_networked import Networked, NetworkedLayer
 from .whole_flow import WholeFlow
+from .whole_flow_formula import normal_log_density
 
-_broadcast_shapes = functools.lru_cache(256)(
-    torch.broadcast_shapes
-)  # It takes as long as a launch.
+# It takes as long as a launch.
+_broadcast_shapes = functools.lru_cache(256)(torch.broadcast_shapes)
 
 
 class Kind(NamedTuple):
@@ -28,10 +27,12 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-
-def normal_log_density(z: Tensor) -> Tensor:
-    """The standard normal's, over the last axis."""
-    return -0.5 * (z.square().sum(-1) + z.shape[-1] * math.log(2 * math.pi))
+    @classmethod
+    def of(cls, flow: nn.Module, features: int, context: int | None) -> "Kind":
+        """The input that the weights of ``flow`` call for."""
+        tensors = itertools.chain(flow.parameters(), flow.buffers())
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        return cls(features, context, first.dtype, first.device)
 
 
 class Stage:

@@ -20,10 +20,11 @@ from bridge.modes import state
 from bridge.tensors import FLOATS, HALVES, PLAIN
 from cupy_kernels.flows.whole.description import Conditioned, Layer, entries_of, inverse_of
 
-from .flow_guard import Guard, UnfitError
+from .flow_guard import Guard
 from .flow_networked import Networked
-from .flow_stage import Kind, Stage, normal_log_density
+from .flow_stage import Kind, Stage
 from .whole_flow import obstacle
+from .whole_flow_formula import normal_log_density
 
 Layers = Sequence[Layer | Networked]
 Run = Callable[[Any, Any], tuple[Any, Any]]
@@ -127,7 +128,17 @@ class Steps:
         """Whether any step would not run as it is."""
         return any(self._place(step, kind).layers for step in self.steps)
 
-    def explain(self, kind: Kind, inverse: bool = False) -> list[str]:
+    def report(self, title: str, kind: Kind) -> list[str]:
+        """The lines of `explain`. The inverse is shown only if one of its layers runs elsewhere."""
+        context = "no context" if kind.context is None else f"a context of {kind.context}"
+        forward, inverse = self._explain(kind, False), self._explain(kind, True)
+        lines = [f"{title}, for {kind.features} features and {context}:"]
+        lines += [f"  {line}" for line in forward]
+        if sorted(forward) != sorted(inverse):
+            lines += [f"{title}, inverse:", *[f"  {line}" for line in inverse]]
+        return lines
+
+    def _explain(self, kind: Kind, inverse: bool) -> list[str]:
         """A line for each step in the order in which they run, under a line for each stage."""
         steps, lines = self._directed[inverse], []
         pairs = [(step, self._place(step, kind)) for step in steps]
@@ -260,17 +271,3 @@ class FlowRunner:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._captured.add(reading[1])  # The user's graph reads its tables from now on.
         return reading[1]
-
-
-__all__ = [
-    "FlowRunner",
-    "Guard",
-    "Kind",
-    "Layers",
-    "Networked",
-    "Step",
-    "Steps",
-    "UnfitError",
-    "must_run_as_is",
-    "undone",
-]

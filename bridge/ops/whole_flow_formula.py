@@ -41,9 +41,12 @@ def flow_formula(
             log_det = log_det + own
         else:
             x = x[:, list(layer.order)]
-    if density:
-        log_det = log_det - (x.square() + math.log(2 * math.pi)).sum(-1) / 2
-    return x, log_det
+    return x, log_det + normal_log_density(x) if density else log_det
+
+
+def normal_log_density(z: Tensor) -> Tensor:
+    """The standard normal's, over the last axis."""
+    return -0.5 * (z.square().sum(-1) + z.shape[-1] * math.log(2 * math.pi))
 
 
 def transform_formula(

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from bridge.ops.coupling import AFFINE, Operands, Options, couple, parameters_per_element
 from bridge.ops.flow_description import Input
-from bridge.ops.flow_steps import Guard, Layers, Networked
+from bridge.ops.flow_guard import Guard
+from bridge.ops.flow_networked import Networked
+from bridge.ops.flow_steps import Layers
 from bridge.ops.spline import Settings
 
 from .conditioner import join_context
@@ -76,7 +78,12 @@ class MaskedAutoregressive(VectorLayer):
         described = conditioned(self, features, head)
         return [
             Networked(
-                *(transform, features, described.units, features, self._condition, described),
+                transform,
+                targets=features,
+                units=described.units,
+                reads=features,
+                network=self._condition,
+                described=described,
                 is_pure=True,
                 passes=self.features,
             )

@@ -11,8 +11,8 @@ from bridge.ops.spline import Settings
 
 from .conditioner import condition, default_conditioner
 from .permutation import refresh_tables
-from .spline import check_bins, check_floating, settings_for
-from .validation import autocast_inputs, check_count
+from .spline import check_bins, settings_for
+from .validation import autocast_inputs, check_context, check_count, check_floating
 
 Mask = Tensor | Sequence[bool] | Sequence[int]
 
@@ -124,12 +124,8 @@ class Coupling(nn.Module):
                 f"an input of shape {tuple(x.shape)} does not end in the {self.features} features "
                 f"of a mask of shape {tuple(self.mask.shape)}"
             )
-        if self.context is None or (context is None and not self.context):
-            return
-        if context is None or not self.context or context.shape[-1:] != (self.context,):
-            wanted = f"a context of shape (..., {self.context})" if self.context else "no context"
-            found = "none" if context is None else f"one of shape {tuple(context.shape)}"
-            raise ValueError(f"this layer takes {wanted}, got {found}")
+        if self.context is not None:
+            check_context(context, self.context)
 
     def kept_features(self, x: Tensor) -> Tensor:
         """Return the conditioner's input: a view, where the kept features are evenly spaced."""

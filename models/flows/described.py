@@ -4,23 +4,22 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from bridge.modes import runs_kernels
 from bridge.ops import flow_description as description
 from bridge.ops.coupling import AFFINE
-from bridge.ops.flow_guard import source
-from bridge.ops.flow_steps import FlowRunner, Guard, Layers, Step, Steps, UnfitError, must_run_as_is
+from bridge.ops.flow_guard import Guard, UnfitError, source
+from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, must_run_as_is
 
 from .conditioner import joins_context, joint_batch
 from .coupling import Coupling
 from .coupling_links import is_plain
+from .libraries.layers import check_features, interleaved
 from .libraries.networks import Reader
 from .permutation import Permutation
-from .spline import check_floating
 from .steps import call_step
-from .validation import autocast_inputs, check_count, check_tensors
+from .validation import autocast_inputs, check_context, check_count, check_floating, check_tensors
 
 
 class VectorLayer(nn.Module):
@@ -88,14 +87,7 @@ class VectorLayer(nn.Module):
             raise ValueError(f"expected shape (..., {self.features}), got {tuple(x.shape)}")
         if context is not None:
             check_floating(input=x, context=context)
-        if (None if context is None else context.shape[-1:]) != _context_shape(self.context):
-            wanted = f"a context of shape (..., {self.context})" if self.context else "no context"
-            found = "none" if context is None else f"one of shape {tuple(context.shape)}"
-            raise ValueError(f"this layer takes {wanted}, got {found}")
-
-
-def _context_shape(size: int) -> tuple[int] | None:
-    return (size,) if size else None
+        check_context(context, self.context)
 
 
 def uses_descriptions(module: nn.Module, x: Tensor) -> bool:
@@ -165,8 +157,7 @@ def _why_not(module: Any, guard: Guard) -> str:
 
 
 def _describe(layer: Any, guard: Guard, features: int, context: int | None) -> Layers:
-    if layer.features != features:
-        raise UnfitError(f"it takes {layer.features} features, not {features}")
+    check_features(features, layer.features)
     if isinstance(layer, Permutation):
         return [description.Permutation(_table(layer, "inverse_destination", guard))]
     if layer.context and layer.context != context:
@@ -202,7 +193,7 @@ def conditioned(
     transform = transform_of(layer)
     if head.width != (needed := len(targets) * transform.parameters):
         raise UnfitError(f"its conditioner gives {head.width} results, not {needed}")
-    units = np.arange(needed).reshape(len(targets), -1)
+    units = interleaved(len(targets), transform.parameters)
     return description.Conditioned(transform, targets, (head,), units)
 
 

@@ -1,19 +1,18 @@
 """Says which layers of our own flows run in which kernel, and why."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
-from bridge.ops.flow_steps import Guard, Kind, Steps
+from bridge.ops.flow_guard import Guard
+from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_steps import Steps
 
 from .conditioner import joins_context
 from .coupling import Coupling
 from .described import VectorLayer, read_transforms
 from .flow import Flow
-from .libraries.fuse_flow import report
 
 
 def explain_own_flows(module: nn.Module) -> str:
@@ -28,7 +27,7 @@ def explain_own_flows(module: nn.Module) -> str:
             if reason := _why_none_is_described(flow):
                 steps = [replace(step, describe=reason) for step in steps]
             title = f"{name} {type(flow).__name__}".strip()
-            lines += report(title, Steps(steps, guard), _kind(flow))
+            lines += Steps(steps, guard).report(title, _kind(flow))
     return "\n".join(lines)
 
 
@@ -42,12 +41,10 @@ def _why_none_is_described(flow: Flow) -> str:
 
 def _kind(flow: Flow) -> Kind:
     """The input that the layers and their weights call for."""
-    tensors = itertools.chain(flow.parameters(), flow.buffers())
-    first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
     layers = [each for each in flow.transforms if isinstance(each, (Coupling, VectorLayer))]
     sizes = [layer.features for layer in layers] or getattr(flow.base, "event_shape", None) or [1]
     context = max(map(_context_size, layers), default=0)
-    return Kind(sizes[0], context or None, first.dtype, first.device)
+    return Kind.of(flow, sizes[0], context or None)
 
 
 def _context_size(layer: Any) -> int:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal, Transform, constraints
 
 from bridge.ops.flow_description import Affine, elementwise, inverse_of
-from bridge.ops.flow_steps import Guard, Layers, Step, Steps, UnfitError
+from bridge.ops.flow_guard import Guard, UnfitError
+from bridge.ops.flow_steps import Layers, Step, Steps
 
 from .chain import Chain, as_step, run_chain
 from .context import accepts, takes_context

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bridge.ops.flow_description import Affine, elementwise, lower_upper
-from bridge.ops.flow_steps import Guard, Layers
+from bridge.ops.flow_guard import Guard
+from bridge.ops.flow_steps import Layers
 from bridge.ops.operands import compute_type
 
 from .described import VectorLayer, entries

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .spline import check_floating
-from .validation import check_count
+from .validation import check_count, check_floating
 
 
 class Permutation(nn.Module):

@@ -11,7 +11,7 @@ from bridge.ops.sliced_gradient import are_slices
 from bridge.ops.spline import MAX_BINS, MIN_BINS, Settings, spline_op
 from bridge.tensors import FLOATS, HALVES
 
-from .validation import autocast_inputs
+from .validation import autocast_inputs, check_floating
 
 # With fewer width logits than this, joining three gradients costs less than avoiding it.
 FEWEST_JOINED_WIDTHS = 2**20
@@ -86,18 +86,6 @@ def check_bins(bins: int) -> None:
     """Refuse a number of bins that the kernels do not take."""
     if not MIN_BINS <= bins <= MAX_BINS:
         raise ValueError(f"a spline has {MIN_BINS} to {MAX_BINS} bins, got {bins}")
-
-
-def check_floating(**tensors: Tensor) -> None:
-    """Refuse arguments that are not floating-point tensors on one device."""
-    device = None
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
-            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise TypeError(f"{name} must be a floating-point tensor, got {found}")
-        if device is not None and tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
-        device = tensor.device
 
 
 def apply_spline(

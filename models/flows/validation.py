@@ -18,6 +18,28 @@ def check_count(name: str, value: int, highest: int | None = None) -> None:
         raise ValueError(f"{name} must be {allowed}, got {value}")
 
 
+def check_floating(**tensors: Tensor) -> None:
+    """Refuse arguments that are not floating-point tensors on one device."""
+    device = None
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
+            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"{name} must be a floating-point tensor, got {found}")
+        if device is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the input is on {device}")
+        device = tensor.device
+
+
+def check_context(context: Tensor | None, size: int) -> None:
+    """Refuse a context that does not fit a layer that takes one of ``size``, or with 0 none."""
+    if context is None and not size:
+        return
+    if context is None or not size or context.shape[-1:] != (size,):
+        wanted = f"a context of shape (..., {size})" if size else "no context"
+        found = "none" if context is None else f"one of shape {tuple(context.shape)}"
+        raise ValueError(f"this layer takes {wanted}, got {found}")
+
+
 def check_tensors(name: str, data: Tensor, parameters: Mapping[str, Tensor]) -> None:
     """Refuse tensors that cannot go into one kernel.
 

@@ -21,7 +21,9 @@ from flow_libraries import (
 
 import bridge
 from bridge.ops import flow_stage
-from bridge.ops.flow_steps import Guard, Kind, Steps
+from bridge.ops.flow_guard import Guard
+from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_steps import Steps
 from models.flows.libraries import nflows
 
 

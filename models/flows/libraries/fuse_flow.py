@@ -1,13 +1,13 @@
 """`fuse_flow`: finds the libraries' flows in a module, and sets fused methods on them."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from bridge.ops.flow_steps import FlowRunner, Guard, Kind, Steps
+from bridge.ops.flow_guard import Guard
+from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_steps import FlowRunner, Steps
 
 from . import nflows, normflows, zuko
 from .known import is_patch, patch
@@ -65,19 +65,8 @@ def explain_flows(module: nn.Module) -> str:
     for name, each, adapter in _visit("", module, set()):
         if adapter.is_root(each):
             steps, kind = _reading(each, adapter)
-            lines += report(f"{name} {type(each).__name__}".strip(), steps, kind)
+            lines += steps.report(f"{name} {type(each).__name__}".strip(), kind)
     return "\n".join(lines)
-
-
-def report(title: str, steps: Steps, kind: Kind) -> list[str]:
-    """The inverse is shown only if one of its layers runs elsewhere."""
-    context = "no context" if kind.context is None else f"a context of {kind.context}"
-    forward, inverse = (steps.explain(kind, direction) for direction in (False, True))
-    lines = [f"{title}, for {kind.features} features and {context}:"]
-    lines += [f"  {line}" for line in forward]
-    if sorted(forward) != sorted(inverse):
-        lines += [f"{title}, inverse:", *[f"  {line}" for line in inverse]]
-    return lines
 
 
 def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:
@@ -103,10 +92,5 @@ def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, 
 
 
 def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, Kind]:
-    """The steps, and the kind of input that the weights call for."""
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
     guard = Guard()
-    steps = Steps(adapter.read(module, guard), guard)
-    features, context = adapter.sizes(module)
-    return steps, Kind(features, context, first.dtype, first.device)
+    return Steps(adapter.read(module, guard), guard), Kind.of(module, *adapter.sizes(module))

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from bridge.modes import runs_kernels
-from bridge.ops.flow_steps import FlowRunner, Guard, UnfitError, must_run_as_is
+from bridge.ops.flow_guard import Guard, UnfitError
+from bridge.ops.flow_steps import FlowRunner, must_run_as_is
 
 from ..origin import package_of, path_of
 from ..spline_libraries import is_fused_spline

@@ -20,8 +20,8 @@ from bridge.ops.flow_description import (
     elementwise,
     lower_upper,
 )
-from bridge.ops.flow_guard import source
-from bridge.ops.flow_steps import Guard, Networked, UnfitError
+from bridge.ops.flow_guard import Guard, UnfitError, source
+from bridge.ops.flow_networked import Networked
 
 from ..spline_libraries import check_nflows_spline, nflows_settings
 from .known import recognise

@@ -11,15 +11,8 @@ from torch import Tensor, nn
 
 from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import Affine, Layer, elementwise
-from bridge.ops.flow_steps import (
-    FlowRunner,
-    Guard,
-    Layers,
-    Step,
-    Steps,
-    UnfitError,
-    undone,
-)
+from bridge.ops.flow_guard import Guard, UnfitError
+from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, undone
 from bridge.ops.whole_flow_formula import transform_formula
 
 from ..origin import package_of, path_of

@@ -14,16 +14,9 @@ from torch import Tensor, nn
 
 from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import Affine, Conditioned, Input, Layer, Permutation
-from bridge.ops.flow_steps import (
-    FlowRunner,
-    Guard,
-    Layers,
-    Networked,
-    Step,
-    Steps,
-    UnfitError,
-    undone,
-)
+from bridge.ops.flow_guard import Guard, UnfitError
+from bridge.ops.flow_networked import Networked
+from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, undone
 
 from . import layers
 from .known import class_among, has_method, is_for_kernels, patch, recognise

@@ -22,16 +22,8 @@ from bridge.ops.flow_description import (
     Permutation,
     Spline,
 )
-from bridge.ops.flow_guard import source
-from bridge.ops.flow_steps import (
-    FlowRunner,
-    Guard,
-    Layers,
-    Step,
-    Steps,
-    UnfitError,
-    must_run_as_is,
-)
+from bridge.ops.flow_guard import Guard, UnfitError, source
+from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, must_run_as_is
 from bridge.ops.spline import Settings
 
 from ..origin import path_of
