@@ -20,7 +20,7 @@ FLOATS = (torch.float32, torch.float64, *HALVES)
 # Other subclasses may have no memory, or give operations another meaning.
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
-Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+TensorKey = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 
 installation.require_cuda(int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None)
 
@@ -63,7 +63,7 @@ def holds(tensor: torch.Tensor, reach: int) -> bool:
     return (tensor.storage_offset() + reach) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
-def signature(tensor: torch.Tensor) -> Signature:
+def signature(tensor: torch.Tensor) -> TensorKey:
     """Return all that a plan may know of ``tensor``. The last is its offset from 16 bytes."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
 

@@ -20,7 +20,7 @@ from cupy_kernels.runtime.source import Source, with_headers
 
 from . import toolchain
 from .host import essence, host_part, without_libraries
-from .launcher import Launcher
+from .launcher import StubLauncher
 
 _LIBRARIES = {
     r"\bcublas\w+\s*\(|\bgetCurrentCUDABlas": "calls cuBLAS",
@@ -148,7 +148,7 @@ class _Builder:
         name, _, parameters = declaration.partition("void ")[2].rpartition("(__ck::Config")
         if len(self.defined.get(name.partition("<")[0], ())) > 1:  # A cast picks the overload.
             name = f"(void (*)({parameters.removeprefix(', ')}){name}"
-        return Launcher(self._kernel(name), self._check_source).launch
+        return StubLauncher(self._kernel(name), self._check_source).launch
 
     def _check_source(self) -> None:
         text = with_headers(self.source, {}, self.recipe.cuda_cflags)

@@ -18,7 +18,7 @@ from cupy_kernels.runtime.signature import POINTER, STRUCT, Parameter
 from .services import Taken, allocations, owner
 
 
-class Launcher:
+class StubLauncher:
     """Launches one kernel. C++ has checked the types, which leaves where the pointers lead.
 
     `check_source` raises if an edit has made the kernel's source and the host code part ways.

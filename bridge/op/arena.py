@@ -61,7 +61,7 @@ def retire_all() -> None:
         arena.retire()
 
 
-class Capture:
+class GraphCapture:
     """Captures graphs one after another. With a generator of their own, other threads can draw."""
 
     def __init__(self, arena: Arena) -> None:
@@ -117,9 +117,9 @@ class Capture:
 
 
 @contextlib.contextmanager
-def capturing(arena: Arena) -> Iterator[Capture]:
+def capturing(arena: Arena) -> Iterator[GraphCapture]:
     """Begin a capture into `arena`. It runs nothing. Raises if the arenas grow past their bound."""
-    capture, was_collecting = Capture(arena), gc.isenabled()
+    capture, was_collecting = GraphCapture(arena), gc.isenabled()
     stream, workspaces = _side_stream(arena.device, arena.stream)
     # CUDA refuses a wait for the whole device while any stream is captured.
     with _capturing, internals.device_waits_held_by(_capturing), _in_order_on(stream):

@@ -67,7 +67,7 @@ def gradients(
     if reached is None or (is_watched and op.formula):
         ctx.is_shared = True  # The graph of a second derivative reads the saved tensors too.
         return by_formula(ctx, needs, given)
-    if op.stand_ins:
+    if op.wants_shapes:
         tensors = _all_inputs(ctx, tensors)
     if traced or is_watched:
         return op.traced_backward(tensors, ctx.options, kept, grads, reached)

@@ -40,12 +40,12 @@ class Op:
 
     Attributes:
         reads: The inputs whose values backward reads, if not all. Only they are saved.
-        stand_ins: Whether backward gets a tensor of the right shape for each other input too.
+        wants_shapes: Whether backward gets a tensor of the right shape for each other input too.
         kept: The outputs that backward gets, if not just those after the results.
     """
 
     reads: Sequence[int] | None = None
-    stand_ins: ClassVar[bool] = False
+    wants_shapes: ClassVar[bool] = False
     kept: Sequence[int] | None = None
 
     def __init__(

@@ -57,7 +57,7 @@ class Bodies:
                 f"name starts with 'grad'. It has {', '.join(self.wanted) or 'none'}"
             )
         self.shape = Rule("shape", shape, self.names) if shape else None
-        self._ops: dict[str, _Call] = {}
+        self._ops: dict[str, BodiesOp] = {}
         _defined[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,10 +82,10 @@ class Bodies:
         """Like a function, an op is shared by the copies of a module that holds it."""
         return self
 
-    def op_for(self, pattern: str) -> _Call:
+    def op_for(self, pattern: str) -> BodiesOp:
         """Return the op for calls whose arguments have these kinds."""
         if pattern not in self._ops:
-            self._ops[pattern] = _Call(self, pattern)
+            self._ops[pattern] = BodiesOp(self, pattern)
         return self._ops[pattern]
 
     def _completed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -103,8 +103,10 @@ class Bodies:
         return _NONE if arg is None else _NUMBER
 
 
-class _Call(Op):
-    stand_ins = True  # A gradient is checked against the shape of an input that was not kept.
+class BodiesOp(Op):
+    """The two functions, for calls whose arguments have one pattern."""
+
+    wants_shapes = True  # A gradient is checked against the shape of an input that was not kept.
 
     def __init__(self, bodies: Bodies, pattern: str) -> None:
         self.bodies, self.pattern = bodies, pattern

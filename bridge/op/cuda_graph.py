@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bridge import internals
 from bridge.internals import borrowed
 
-from .arena import Arena, Capture, capturing
+from .arena import Arena, GraphCapture, capturing
 from .survey import storage_of
 
 # Backward is cut after this many bytes of gradients, which then leave while the rest is computed.
@@ -38,7 +38,7 @@ class Roles(NamedTuple):
     draws: bool
 
 
-class Stage(NamedTuple):
+class BackwardStage(NamedTuple):
     """A part of the backward pass, which leaves the gradients of these inputs."""
 
     graph: torch.cuda.CUDAGraph
@@ -97,7 +97,7 @@ class CudaGraph:
         arena: Arena,
     ) -> None:
         self.arena, self.roles = arena, roles
-        self.stages: list[Stage] = []
+        self.stages: list[BackwardStage] = []
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         with capturing(arena) as capture, _autocast_cache_off():
             # Twins of the inputs keep their hooks and their `.grad` out of the capture.
@@ -130,7 +130,7 @@ class CudaGraph:
         default.set_offset(self.generator.get_offset())
 
     def _capture_backward(
-        self, capture: Capture, twins: Sequence[Tensor], results: Sequence[Tensor]
+        self, capture: GraphCapture, twins: Sequence[Tensor], results: Sequence[Tensor]
     ) -> None:
         places = [i for i in range(len(results)) if i not in (*self.constants, *self.roles.aside)]
         roots = [results[place] for place in places]
@@ -151,7 +151,7 @@ class CudaGraph:
 
         def end_stage() -> None:
             gradients = Copier(list(map(borrowed, ready.values())))
-            self.stages.append(Stage(capture.graphs[-1], list(ready), gradients))
+            self.stages.append(BackwardStage(capture.graphs[-1], list(ready), gradients))
             ready.clear()
 
         def take(index: int, leaf: Tensor) -> None:

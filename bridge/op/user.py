@@ -17,7 +17,7 @@ from cupy_kernels.runtime.kernel import Kernel
 from .autograd import gradients, keep
 from .base import Op
 from .bodies import Bodies
-from .recipe import Recipe
+from .kernel_op import KernelOp
 
 _PLAIN_TYPES: dict[str, Collection[type]] = {
     "Tensor": PLAIN,
@@ -84,8 +84,10 @@ def op(
     if arrays != "torch":
         raise TypeError("arrays is for functions, not for kernels")
     launches = (launch, backward_launch)
-    recipe = Recipe(name, unique, forward, backward, shape, sizes or {}, launches, zero_gradients)
-    return UserOp(recipe, recipe.schema)
+    kernels = KernelOp(
+        name, unique, forward, backward, shape, sizes or {}, launches, zero_gradients
+    )
+    return UserOp(kernels, kernels.schema)
 
 
 class UserOp(CustomOpDef):

@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     feed_slot: Tensor | None = None  # (F,) int32: where each feature of y goes in feed, if >= 0
 
 
-class Options(NamedTuple):
+class CouplingOptions(NamedTuple):
     """The numbers of one layer. ``fed`` counts the features that the next conditioner reads."""
 
     event_dims: int
@@ -40,7 +40,7 @@ class Options(NamedTuple):
     settings: Settings
 
 
-def couple(operands: Operands, options: Options) -> Sequence[Tensor]:
+def couple(operands: Operands, options: CouplingOptions) -> Sequence[Tensor]:
     """Return ``y``, the log-det and, if ``options.fed``, the next conditioner's input."""
     # An op takes only tensors and numbers, so the options say which operands are there.
     given = [operand is not None for operand in operands]
@@ -50,17 +50,19 @@ def couple(operands: Operands, options: Options) -> Sequence[Tensor]:
 
 
 _OPERANDS = len(Operands._fields)
-_NUMBERS = _OPERANDS + len(Options._fields) - 1 + len(Settings._fields)
+_NUMBERS = _OPERANDS + len(CouplingOptions._fields) - 1 + len(Settings._fields)
 
 
-def _unflatten(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Operands, Options]:
+def _unflatten(
+    tensors: Sequence[Tensor], numbers: Sequence[Any]
+) -> tuple[Operands, CouplingOptions]:
     remaining = iter(tensors)
     operands: list[Any] = [next(remaining) if given else None for given in numbers[:_OPERANDS]]
     event_dims, bins, inverse, fed, *settings = numbers[_OPERANDS:]
-    return Operands(*operands), Options(event_dims, bins, inverse, fed, Settings(*settings))
+    return Operands(*operands), CouplingOptions(event_dims, bins, inverse, fed, Settings(*settings))
 
 
-def _map_formula(x: Tensor, parameters: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def _map_formula(x: Tensor, parameters: Tensor, options: CouplingOptions) -> tuple[Tensor, Tensor]:
     if options.bins != AFFINE:
         return spline_formula(x, *split_packed(parameters), options.inverse, options.settings)
     shift, log_scale = parameters[..., 0], soft_clip(parameters[..., 1], options.settings.clip)
@@ -73,7 +75,7 @@ def _formula(*arguments: Any) -> tuple[Tensor, ...]:
     return coupling_formula(*_unflatten(arguments[:-_NUMBERS], arguments[-_NUMBERS:]))
 
 
-def coupling_formula(operands: Operands, options: Options) -> tuple[Tensor, ...]:
+def coupling_formula(operands: Operands, options: CouplingOptions) -> tuple[Tensor, ...]:
     """:func:`couple` in plain torch."""
     x, axis = operands.x, operands.x.dim() - options.event_dims
     width = parameters_per_element(options.bins)
@@ -101,7 +103,7 @@ def coupling_formula(operands: Operands, options: Options) -> tuple[Tensor, ...]
     )
 
 
-def _plan(operands: Operands, options: Options) -> Launches:
+def _plan(operands: Operands, options: CouplingOptions) -> Launches:
     x, parameters = operands.x, operands.parameters
     layer = coupling.Coupling(
         shape=x.shape,

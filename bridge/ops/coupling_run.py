@@ -21,7 +21,7 @@ from cupy_kernels.flows.elementwise import Launches
 from cupy_kernels.flows.spline import Settings
 from cupy_kernels.runtime.device import Device
 
-from .coupling import Operands, Options, coupling_formula
+from .coupling import CouplingOptions, Operands, coupling_formula
 from .spline import run_forward
 
 # Backward holds the output gradients of all linear layers at once. Past this many bytes, the GPU
@@ -34,7 +34,7 @@ _linear: Any = F.linear  # Its stub lacks `out`.
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 
 
-class Layer(NamedTuple):
+class LayerSizes(NamedTuple):
     """One layer's numbers. ``sizes`` are its MLP's, from the input to the output."""
 
     sizes: tuple[int, ...]
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
     settings: Settings
 
 
-class Tables(NamedTuple):
+class LayerTables(NamedTuple):
     """One layer's tables, in the order in which the kernels take them."""
 
     order: Tensor
@@ -52,7 +52,7 @@ class Tables(NamedTuple):
     feed_slot: Tensor | None
 
 
-class Schedule(NamedTuple):
+class RunPlan(NamedTuple):
     """The launches of each layer, and where the buffers of its linear layers lie.
 
     Linear layers are numbered through the whole run. ``stacks`` maps (depth in the MLP, inputs,
@@ -67,14 +67,14 @@ class Schedule(NamedTuple):
 class Run(NamedTuple):
     """All that the op needs besides its tensors."""
 
-    layers: tuple[Layer, ...]
-    tables: Sequence[Tables]
+    layers: tuple[LayerSizes, ...]
+    tables: Sequence[LayerTables]
     first_kept: slice | Tensor
     inverse: bool
-    schedule: Schedule
+    plan: RunPlan
 
 
-def is_worth_running(rows: int, itemsize: int, layers: Sequence[Layer]) -> bool:
+def is_worth_running(rows: int, itemsize: int, layers: Sequence[LayerSizes]) -> bool:
     """Tell whether ``rows`` are few enough for :func:`run_layers`."""
     outputs = sum([sum(layer.sizes[1:]) for layer in layers])
     return 0 < rows * outputs * itemsize <= MOST_GRADIENT_BYTES
@@ -84,8 +84,8 @@ def run_layers(
     x: Tensor,
     context: Tensor | None,
     weights: Sequence[Tensor],
-    layers: Sequence[Layer],
-    tables: Sequence[Tables],
+    layers: Sequence[LayerSizes],
+    tables: Sequence[LayerTables],
     first_kept: slice | Tensor,
     inverse: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -95,17 +95,21 @@ def run_layers(
     layer's weight and bias in turn. ``first_kept`` indexes the first layer's kept features.
     """
     layers = tuple(layers)
-    schedule = _schedule(layers, x.shape, x.dtype, inverse, device_of(x))
+    plan = _plan_run(layers, x.shape, x.dtype, inverse, device_of(x))
     tensors = (x, *weights) if context is None else (x, *weights, context)
-    y, log_det = _op(tensors, (Run(layers, tables, first_kept, inverse, schedule),))
+    y, log_det = _op(tensors, (Run(layers, tables, first_kept, inverse, plan),))
     return y, log_det
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(
-    layers: tuple[Layer, ...], shape: torch.Size, dtype: torch.dtype, inverse: bool, device: Device
-) -> Schedule:
-    schedule = Schedule([], [], {})
+def _plan_run(
+    layers: tuple[LayerSizes, ...],
+    shape: torch.Size,
+    dtype: torch.dtype,
+    inverse: bool,
+    device: Device,
+) -> RunPlan:
+    plan = RunPlan([], [], {})
     name, first = DTYPE_NAME[dtype], 0
     for index, (sizes, kept, bins, settings) in enumerate(layers):
         layer = coupling.Coupling(
@@ -120,12 +124,12 @@ def _schedule(
             inverse=inverse,
             settings=settings,
         )
-        schedule.launches.append(coupling.plan(layer, device))
-        schedule.linears.append(range(first, first + len(sizes) - 1))
-        for depth, linear in enumerate(schedule.linears[-1]):
-            schedule.stacks.setdefault((depth, sizes[depth], sizes[depth + 1]), []).append(linear)
+        plan.launches.append(coupling.plan(layer, device))
+        plan.linears.append(range(first, first + len(sizes) - 1))
+        for depth, linear in enumerate(plan.linears[-1]):
+            plan.stacks.setdefault((depth, sizes[depth], sizes[depth + 1]), []).append(linear)
         first += len(sizes) - 1
-    return schedule
+    return plan
 
 
 def _context_of(tensors: Sequence[Tensor]) -> Tensor | None:
@@ -133,10 +137,10 @@ def _context_of(tensors: Sequence[Tensor]) -> Tensor | None:
     return None if len(tensors) % 2 else tensors[-1]
 
 
-def _by_linear(schedule: Schedule, stacks: Sequence[Tensor | None]) -> list[Any]:
+def _by_linear(plan: RunPlan, stacks: Sequence[Tensor | None]) -> list[Any]:
     """Return each linear layer's slice of its stack. A stack of one serves all its layers."""
-    slices: list[Any] = [None] * schedule.linears[-1].stop
-    for linears, stack in zip(schedule.stacks.values(), stacks, strict=True):
+    slices: list[Any] = [None] * plan.linears[-1].stop
+    for linears, stack in zip(plan.stacks.values(), stacks, strict=True):
         if stack is not None:
             parts = stack.unbind()
             for position, linear in enumerate(linears):
@@ -147,9 +151,7 @@ def _by_linear(schedule: Schedule, stacks: Sequence[Tensor | None]) -> list[Any]
 def _formula(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *weights, whole = rest
     context, log_det = _context_of((x, *weights)), None
-    for layer, tables, linears in zip(
-        whole.layers, whole.tables, whole.schedule.linears, strict=True
-    ):
+    for layer, tables, linears in zip(whole.layers, whole.tables, whole.plan.linears, strict=True):
         hidden = x.index_select(1, tables.order[x.shape[1] - layer.kept :])
         hidden = hidden if context is None else torch.cat([hidden, context], dim=1)
         for linear in linears:
@@ -157,7 +159,7 @@ def _formula(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
             hidden = F.linear(hidden, weights[2 * linear], weights[2 * linear + 1])
         operands = Operands(x, hidden, tables.order, log_det, None, tables.destination)
         x, log_det = coupling_formula(
-            operands, Options(1, layer.bins, whole.inverse, 0, layer.settings)
+            operands, CouplingOptions(1, layer.bins, whole.inverse, 0, layer.settings)
         )
     assert log_det is not None
     return x, log_det
@@ -174,7 +176,7 @@ def _allocate(tensors: Sequence[Tensor], options: Sequence[Run], save: bool) -> 
 def _buffers(x: Tensor, whole: Run, save: bool) -> list[Tensor]:
     rows, between = x.shape[0], len(whole.layers) - 1
     buffers = [x.new_empty(between if save else min(between, 2), *x.shape)]
-    for (_, inputs, _), linears in whole.schedule.stacks.items():
+    for (_, inputs, _), linears in whole.plan.stacks.items():
         buffers.append(x.new_empty(len(linears) if save else 1, rows, inputs))
     if save:
         buffers += [x.new_empty(rows, layer.sizes[-1]) for layer in whole.layers]
@@ -183,21 +185,21 @@ def _buffers(x: Tensor, whole: Run, save: bool) -> list[Tensor]:
 
 def _forward(tensors: Sequence[Tensor], options: Sequence[Run], outputs: Sequence[Tensor]) -> None:
     x, context, whole = tensors[0], _context_of(tensors), options[0]
-    schedule, last = whole.schedule, len(whole.layers) - 1
+    plan, last = whole.plan, len(whole.layers) - 1
     y, log_det, *buffers = outputs
     between, *buffers = buffers or _buffers(x, whole, save=False)
-    stacks, saved = buffers[: len(schedule.stacks)], buffers[len(schedule.stacks) :]
-    states, inputs = between.unbind(), _by_linear(schedule, stacks)
+    stacks, saved = buffers[: len(plan.stacks)], buffers[len(plan.stacks) :]
+    states, inputs = between.unbind(), _by_linear(plan, stacks)
 
     if context is not None:
-        for (depth, size, _), stack in zip(schedule.stacks, stacks, strict=True):
+        for (depth, size, _), stack in zip(plan.stacks, stacks, strict=True):
             if depth == 0:
                 stack[..., size - context.shape[1] :] = context
     kept = whole.layers[0].kept
     inputs[0][:, :kept] = x[:, whole.first_kept]
 
     earlier = None
-    for index, linears in enumerate(schedule.linears):
+    for index, linears in enumerate(plan.linears):
         for linear in linears[:-1]:
             weight, bias = tensors[2 * linear + 1], tensors[2 * linear + 2]
             _linear(inputs[linear], weight, bias, out=inputs[linear + 1]).relu_()
@@ -209,7 +211,7 @@ def _forward(tensors: Sequence[Tensor], options: Sequence[Run], outputs: Sequenc
         )
         order, *tables = whole.tables[index]
         arguments = x, parameters, earlier, order, *tables, state, log_det, feed
-        run_forward(schedule.launches[index], log_det, *arguments)
+        run_forward(plan.launches[index], log_det, *arguments)
         x, earlier = state, log_det
 
 
@@ -221,13 +223,11 @@ def _backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     x, context, whole = tensors[0], _context_of(tensors), options[0]
-    schedule = whole.schedule
+    plan = whole.plan
     between, *buffers = kept
-    stacks, saved = buffers[: len(schedule.stacks)], buffers[len(schedule.stacks) :]
-    grad_stacks = [
-        x.new_empty(len(n), x.shape[0], size) for (*_, size), n in schedule.stacks.items()
-    ]
-    inputs, grad_outputs = _by_linear(schedule, stacks), _by_linear(schedule, grad_stacks)
+    stacks, saved = buffers[: len(plan.stacks)], buffers[len(plan.stacks) :]
+    grad_stacks = [x.new_empty(len(n), x.shape[0], size) for (*_, size), n in plan.stacks.items()]
+    inputs, grad_outputs = _by_linear(plan, stacks), _by_linear(plan, grad_stacks)
     states = (x, *between.unbind())
     grad_states = x.new_empty(size=x.shape), x.new_empty(size=x.shape)
     context_size = context.shape[1] if context is not None and needs[-1] else 0
@@ -235,7 +235,7 @@ def _backward(
     grad_y, grad_log_det = grads
     grad_feed, grad_contexts = grad_y, []  # The last layer feeds nothing, and does not read this.
     for index in reversed(range(len(whole.layers))):
-        launches, linears = schedule.launches[index], schedule.linears[index]
+        launches, linears = plan.launches[index], plan.linears[index]
         grad_x = grad_states[index % 2]
         run(
             launches.backward,
@@ -257,9 +257,7 @@ def _backward(
         found[0] = grad_y
     if context_size:
         found[-1] = torch.stack(grad_contexts).sum(0)
-    for numbers, stack, grad_stack in zip(
-        schedule.stacks.values(), stacks, grad_stacks, strict=True
-    ):
+    for numbers, stack, grad_stack in zip(plan.stacks.values(), stacks, grad_stacks, strict=True):
         if any([needs[2 * linear + 1] or needs[2 * linear + 2] for linear in numbers]):
             pairs = zip(
                 _weight_gradients(grad_stack, stack), grad_stack.sum(1).unbind(), strict=True

@@ -13,7 +13,7 @@ from cupy_kernels.flows.coupling import AFFINE
 from cupy_kernels.flows.spline import Settings
 from cupy_kernels.flows.whole.description import ZERO, Affine, Conditioned, Indices, Spline
 
-from .coupling import Operands, Options, couple
+from .coupling import CouplingOptions, Operands, couple
 from .whole_flow_formula import transform_formula, wrapped
 
 
@@ -106,12 +106,12 @@ class NetworkedLayer:
         return x.index_copy(1, self._targets, y.to(x.dtype)), log_det.to(x.dtype)
 
 
-def _options_of(layer: Networked) -> Options | None:
+def _options_of(layer: Networked) -> CouplingOptions | None:
     """None for an affine map with a kind of scale that the coupling kernel lacks."""
     transform = layer.transform
     if isinstance(transform, Spline):
-        return Options(1, transform.bins, layer.inverse, 0, transform.settings)
+        return CouplingOptions(1, transform.bins, layer.inverse, 0, transform.settings)
     if transform.scale != "exp" or transform.divides:
         return None
     slope = math.exp(-1 / transform.number) if transform.number else 0.0
-    return Options(1, AFFINE, layer.inverse, 0, Settings.clipped(1.0, slope))
+    return CouplingOptions(1, AFFINE, layer.inverse, 0, Settings.clipped(1.0, slope))

@@ -19,7 +19,7 @@ from .whole_flow_formula import normal_log_density
 _broadcast_shapes = functools.lru_cache(256)(torch.broadcast_shapes)
 
 
-class Kind(NamedTuple):
+class InputKind(NamedTuple):
     """What a stage is made for. ``context`` is the context's width, or None without one."""
 
     features: int
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, flow: nn.Module, features: int, context: int | None) -> "Kind":
+    def of(cls, flow: nn.Module, features: int, context: int | None) -> "InputKind":
         """The input that the weights of ``flow`` call for."""
         tensors = itertools.chain(flow.parameters(), flow.buffers())
         first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
@@ -40,7 +40,7 @@ class Stage:
     replays as one CUDA graph, for which ``modules`` must hold every tensor that it reads."""
 
     def __init__(
-        self, layers: Sequence[Layer | Networked], modules: Sequence[nn.Module], kind: Kind
+        self, layers: Sequence[Layer | Networked], modules: Sequence[nn.Module], kind: InputKind
     ) -> None:
         self._parts: list[WholeFlow | NetworkedLayer] = []
         networked = [layer for layer in layers if isinstance(layer, Networked)]

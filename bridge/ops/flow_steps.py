@@ -1,6 +1,6 @@
 """Runs the steps of a flow: described neighbours together, and the others as they are.
 
-    steps = runner.current(flow, read)     # read(flow, guard) gives a list of `Step`
+    steps = runner.current(flow, read)     # read(flow, guard) gives a list of `FlowStep`
     z, log_det = steps.run(x, context)
 
 Code that a compiler or a transform is looking at asks `must_run_as_is` first.
@@ -22,7 +22,7 @@ from cupy_kernels.flows.whole.description import Conditioned, Layer, entries_of,
 
 from .flow_guard import Guard
 from .flow_networked import Networked
-from .flow_stage import Kind, Stage
+from .flow_stage import InputKind, Stage
 from .whole_flow import obstacle
 from .whole_flow_formula import normal_log_density
 
@@ -35,7 +35,7 @@ _IN_KERNEL = "in the kernel"
 
 
 @dataclass(frozen=True)
-class Step:
+class FlowStep:
     """One transform of a flow.
 
     Attributes:
@@ -52,7 +52,7 @@ class Step:
     inverse: Run
     describe: Callable[[int, int | None], Layers] | str
 
-    def inverted(self) -> "Step":
+    def inverted(self) -> "FlowStep":
         """The step that undoes this one."""
         step, describe = replace(self, forward=self.inverse, inverse=self.forward), self.describe
         if isinstance(describe, str):
@@ -93,7 +93,7 @@ class Steps:
             but matrices with a row of context for each row are left to the steps as they are.
     """
 
-    def __init__(self, steps: Sequence[Step], guard: Guard, batch_axes: bool = True) -> None:
+    def __init__(self, steps: Sequence[FlowStep], guard: Guard, batch_axes: bool = True) -> None:
         self.steps, self.guard, self.batch_axes = list(steps), guard, batch_axes
         self._notes: dict[Any, Any] = {}
         self._directed = self.steps, [step.inverted() for step in reversed(steps)]
@@ -124,11 +124,11 @@ class Steps:
             self._notes[key] = find(self.guard, *args)
         return self._notes[key]
 
-    def runs_any(self, kind: Kind) -> bool:
+    def runs_any(self, kind: InputKind) -> bool:
         """Whether any step would not run as it is."""
         return any(self._place(step, kind).layers for step in self.steps)
 
-    def report(self, title: str, kind: Kind) -> list[str]:
+    def report(self, title: str, kind: InputKind) -> list[str]:
         """The lines of `explain`. The inverse is shown only if one of its layers runs elsewhere."""
         context = "no context" if kind.context is None else f"a context of {kind.context}"
         forward, inverse = self._explain(kind, False), self._explain(kind, True)
@@ -138,7 +138,7 @@ class Steps:
             lines += [f"{title}, inverse:", *[f"  {line}" for line in inverse]]
         return lines
 
-    def _explain(self, kind: Kind, inverse: bool) -> list[str]:
+    def _explain(self, kind: InputKind, inverse: bool) -> list[str]:
         """A line for each step in the order in which they run, under a line for each stage."""
         steps, lines = self._directed[inverse], []
         pairs = [(step, self._place(step, kind)) for step in steps]
@@ -170,7 +170,7 @@ class Steps:
         x, context = (t.float() if getattr(t, "dtype", None) in HALVES else t for t in (x, context))
         return x, context
 
-    def _kind(self, x: Any, context: Any) -> Kind | None:
+    def _kind(self, x: Any, context: Any) -> InputKind | None:
         """None for inputs that no stage takes."""
         if type(x) not in PLAIN or x.dtype not in FLOATS or x.layout is not torch.strided:
             return None
@@ -178,14 +178,14 @@ class Steps:
         if not shape or not (self.batch_axes or len(shape) == 2):
             return None
         if context is None:
-            return Kind(shape[-1], None, dtype, device)
+            return InputKind(shape[-1], None, dtype, device)
         if type(context) not in PLAIN or context.dtype != dtype or context.device != device:
             return None
         if not context.dim() or not (self.batch_axes or context.shape[:-1] == shape[:-1]):
             return None
-        return Kind(shape[-1], context.shape[-1], dtype, device)
+        return InputKind(shape[-1], context.shape[-1], dtype, device)
 
-    def _stage(self, place: int, inverse: bool, kind: Kind | None) -> tuple[Stage | None, int]:
+    def _stage(self, place: int, inverse: bool, kind: InputKind | None) -> tuple[Stage | None, int]:
         """The stage that starts at this step, if one does; and the step that follows."""
         if kind is None:
             return None, place + 1
@@ -202,7 +202,7 @@ class Steps:
             self._stages[key] = stage, place + (len(modules) if layers else 1)
         return self._stages[key]
 
-    def _place(self, step: Step, kind: Kind) -> _Placed:
+    def _place(self, step: FlowStep, kind: InputKind) -> _Placed:
         if isinstance(step.describe, str):
             return _Placed(None, step.describe)
         try:
@@ -224,7 +224,7 @@ class Steps:
         return _Placed(layers, where)
 
 
-def _obstacle(layer: Layer, kind: Kind) -> str:
+def _obstacle(layer: Layer, kind: InputKind) -> str:
     for entries in entries_of([layer]):
         weight = entries.source()
         if type(weight) not in PLAIN:
@@ -256,7 +256,7 @@ class FlowRunner:
     def __reduce__(self) -> tuple[Any, ...]:
         return FlowRunner, (self._batch_axes,)
 
-    def current(self, flow: Any, read: Callable[[Any, Guard], Sequence[Step]]) -> Steps:
+    def current(self, flow: Any, read: Callable[[Any, Guard], Sequence[FlowStep]]) -> Steps:
         """The steps of ``flow`` as it is now. ``read`` lists them, and watches what it reads."""
         readings = self._readings
         for reading in readings:

@@ -61,7 +61,7 @@ def _formula(job: str, x: Tensor, *rest: Any) -> tuple[Tensor]:
 class _Scan(Op):
     """As in torch, a sum keeps nothing but its mask, and a product its input and its result."""
 
-    stand_ins = True
+    wants_shapes = True
 
     def __init__(self, name: str, job: str, reads: Sequence[int]) -> None:
         self._job, self.reads, self.kept = job, reads, (0,) if job == "PRODUCT" else ()

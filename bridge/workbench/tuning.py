@@ -17,7 +17,7 @@ from bridge.modes import state
 from bridge.rules import Rule
 from bridge.templates import Instances, Template
 from bridge.workbench.compiling import in_parallel, prepare
-from bridge.workbench.proving_ground import ProvingGround
+from bridge.workbench.harness import Harness
 from bridge.workbench.stopwatch import require_gpu
 from bridge.workbench.tuned import Candidate, Tuned, by_name, rejections
 from cupy_kernels.runtime.arguments import bind
@@ -77,12 +77,12 @@ def tune(
     if unused := extras.keys() - set(rule.names):
         raise ValueError(f"shapes has {sorted(unused)}, which the launch function does not take")
 
-    ground = ProvingGround(kernel, args, rule, reference)
+    harness = Harness(kernel, args, rule, reference)
     candidates = _candidates(kernel, macros, extras)
 
     def restore(earlier: dict[str, Any]) -> Tuned | None:
         for candidate in candidates:
-            if candidate.config == earlier["config"] and _passes(candidate, ground, repeatable):
+            if candidate.config == earlier["config"] and _passes(candidate, harness, repeatable):
                 candidate.microseconds = earlier["microseconds"]
                 return Tuned([candidate], rule, remembered=True)
         return None
@@ -90,8 +90,8 @@ def tune(
     def search() -> Measured:
         _compile(candidates, device, progress)
         for candidate in _bar(candidates, "checking and timing", len(candidates), progress):
-            if _passes(candidate, ground, repeatable):
-                candidate.microseconds = _time(candidate, ground, device, cold)
+            if _passes(candidate, harness, repeatable):
+                candidate.microseconds = _time(candidate, harness, device, cold)
         if all(candidate.rejected for candidate in candidates):
             raise RuntimeError("\n  ".join([f"no {kernel.name} passed:", *rejections(candidates)]))
         best = Tuned(candidates, rule, remembered=False)
@@ -186,11 +186,11 @@ def _compile(candidates: Sequence[Candidate], device: int, progress: bool) -> No
         candidate.rejected = errors[candidate.kernel]
 
 
-def _passes(candidate: Candidate, ground: ProvingGround, repeatable: bool) -> bool:
+def _passes(candidate: Candidate, harness: Harness, repeatable: bool) -> bool:
     if candidate.rejected:
         return False
     try:
-        candidate.rejected = ground.problem(candidate, repeatable)
+        candidate.rejected = harness.problem(candidate, repeatable)
     except (RuntimeError, ValueError, TypeError) as error:
         _require_live_context(candidate)
         candidate.rejected = _summary(error)
@@ -209,8 +209,8 @@ def _require_live_context(candidate: Candidate) -> None:
         ) from None
 
 
-def _time(candidate: Candidate, ground: ProvingGround, device: int, cold: bool) -> float | None:
-    return None if device == CPU else ground.microseconds(candidate, cold)
+def _time(candidate: Candidate, harness: Harness, device: int, cold: bool) -> float | None:
+    return None if device == CPU else harness.microseconds(candidate, cold)
 
 
 def _summary(error: Exception) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from bridge.ops.coupling import AFFINE, Operands, Options, couple, parameters_per_element
+from bridge.ops.coupling import AFFINE, CouplingOptions, Operands, couple, parameters_per_element
 from bridge.ops.flow_description import Input
 from bridge.ops.flow_guard import Guard
 from bridge.ops.flow_networked import Networked
@@ -95,7 +95,7 @@ class MaskedAutoregressive(VectorLayer):
         return self.conditioner(x.to(next(self.conditioner.parameters()).dtype))
 
     def _in_torch(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
-        options = Options(1, self.bins, inverse, 0, self.settings)
+        options = CouplingOptions(1, self.bins, inverse, 0, self.settings)
         y = torch.zeros_like(x) if inverse else x
         # Each pass of the inverse settles one more feature.
         for _ in range(self.features if inverse else 1):

@@ -99,7 +99,7 @@ def as_step(transform: nn.Module | Transform) -> nn.Module:
     return transform
 
 
-class Chain(NamedTuple):
+class FlowPass(NamedTuple):
     """Steps in the order in which they run, each with its context.
 
     ``described`` has the same steps for the kernel that takes several at once, and may end in one
@@ -128,7 +128,7 @@ class Chain(NamedTuple):
         return self.described.stage_at(position, x, context, self.inverse)
 
 
-def run_chain(chain: Chain, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tensor]:
+def run_chain(chain: FlowPass, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tensor]:
     """Apply the steps, and sum their log-dets over each event.
 
     ``dims`` are the trailing axes of one event of ``x``, and of one context. If a kernel has taken
@@ -163,7 +163,7 @@ def run_chain(chain: Chain, x: Tensor, dims: tuple[int, int]) -> tuple[Any, Tens
     return carry.x, carry.log_det
 
 
-def _show_first_batch(chain: Chain, stage: range, x: Tensor, dims: tuple[int, int]) -> None:
+def _show_first_batch(chain: FlowPass, stage: range, x: Tensor, dims: tuple[int, int]) -> None:
     """Run a stage's layers one by one up to the last that sets itself from its input, if any."""
     steps = chain.steps
     waiting = [i for i in stage if isinstance(steps[i], VectorLayer) and steps[i].awaits_batch]
@@ -174,7 +174,7 @@ def _show_first_batch(chain: Chain, stage: range, x: Tensor, dims: tuple[int, in
 
 
 def _take_links(
-    chain: Chain, position: int, x: Tensor, dims: tuple[int, int]
+    chain: FlowPass, position: int, x: Tensor, dims: tuple[int, int]
 ) -> tuple[list[Link], int]:
     """Return the coupling layers from ``position`` on, each with the permutation that follows it,
     and the position after them."""

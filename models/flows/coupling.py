@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bridge.ops.coupling import AFFINE, Operands, Options, couple, parameters_per_element
+from bridge.ops.coupling import AFFINE, CouplingOptions, Operands, couple, parameters_per_element
 from bridge.ops.spline import Settings
 
 from .conditioner import condition, default_conditioner
@@ -109,7 +109,7 @@ class Coupling(nn.Module):
         )
         slot, fed = (None, 0) if following is None else (following.slot, following.kept)
         operands = Operands(x, parameters, self.order, earlier, frozen, destination, slot)
-        options = Options(self.event_dim, self.bins, inverse, fed, self.settings)
+        options = CouplingOptions(self.event_dim, self.bins, inverse, fed, self.settings)
         return Carry(*couple(operands, options))
 
     def check_input(self, x: Tensor, context: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bridge.internals import has_hooks, is_any_autocast_enabled, is_traced
 from bridge.modes import runs_kernels
-from bridge.ops.coupling_run import Layer, Tables, is_worth_running, run_layers
+from bridge.ops.coupling_run import LayerSizes, LayerTables, is_worth_running, run_layers
 from bridge.tensors import PLAIN
 
 from .coupling import AffineCoupling, Carry, Coupling, SplineCoupling
@@ -83,8 +83,8 @@ def _run_jointly(links: Sequence[Link], x: Tensor, inverse: bool) -> tuple[Tenso
         if layer.context not in (None, context_size):
             return None
         feed_slot = links[index + 1].layer.slot if index + 1 < len(links) else None
-        layers.append(Layer(sizes, layer.kept, layer.bins, layer.settings))
-        tables.append(Tables(layer.order, None, destination, feed_slot))
+        layers.append(LayerSizes(sizes, layer.kept, layer.bins, layer.settings))
+        tables.append(LayerTables(layer.order, None, destination, feed_slot))
     for tensor in weights if context is None else (*weights, context):
         if type(tensor) not in PLAIN or tensor.dtype != dtype or tensor.device != device:
             return None

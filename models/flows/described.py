@@ -10,7 +10,7 @@ from bridge.modes import runs_kernels
 from bridge.ops import flow_description as description
 from bridge.ops.coupling import AFFINE
 from bridge.ops.flow_guard import Guard, UnfitError, source
-from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, must_run_as_is
+from bridge.ops.flow_steps import FlowRunner, FlowStep, Layers, Steps, must_run_as_is
 
 from .conditioner import joins_context, joint_batch
 from .coupling import Coupling
@@ -113,7 +113,7 @@ def steps_of(transforms: nn.ModuleList) -> Steps:
     return runner_of(transforms, "transforms").current(transforms, read_transforms)
 
 
-def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
+def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[FlowStep]:
     """A step for each transform."""
     vars(transforms).setdefault("_runners", {})  # Added later, it would count as a change.
     guard.watch(transforms)
@@ -124,7 +124,7 @@ def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
     ):
         reasons = [reason or "no layer with weights is there to join" for reason in reasons]
     return [
-        Step(
+        FlowStep(
             f"transforms.{index} ({type(getattr(module, 'transform', module)).__name__})",
             module,
             partial(call_step, module, inverse=False, dims=(1, 1)),
@@ -135,10 +135,12 @@ def read_transforms(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
     ]
 
 
-def _read_alone(layer: VectorLayer, guard: Guard) -> Sequence[Step]:
+def _read_alone(layer: VectorLayer, guard: Guard) -> Sequence[FlowStep]:
     guard.watch(layer)
     forward, inverse = (partial(layer._as_is, inverse=flag) for flag in (False, True))
-    return [Step(type(layer).__name__, layer, forward, inverse, partial(_describe, layer, guard))]
+    return [
+        FlowStep(type(layer).__name__, layer, forward, inverse, partial(_describe, layer, guard))
+    ]
 
 
 def _why_not(module: Any, guard: Guard) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from bridge.ops.flow_guard import Guard
-from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_stage import InputKind
 from bridge.ops.flow_steps import Steps
 
 from .conditioner import joins_context
@@ -39,12 +39,12 @@ def _why_none_is_described(flow: Flow) -> str:
     return ""
 
 
-def _kind(flow: Flow) -> Kind:
+def _kind(flow: Flow) -> InputKind:
     """The input that the layers and their weights call for."""
     layers = [each for each in flow.transforms if isinstance(each, (Coupling, VectorLayer))]
     sizes = [layer.features for layer in layers] or getattr(flow.base, "event_shape", None) or [1]
     context = max(map(_context_size, layers), default=0)
-    return Kind.of(flow, sizes[0], context or None)
+    return InputKind.of(flow, sizes[0], context or None)
 
 
 def _context_size(layer: Any) -> int:

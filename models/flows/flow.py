@@ -10,9 +10,9 @@ from torch.distributions import Distribution, Independent, Normal, Transform, co
 
 from bridge.ops.flow_description import Affine, elementwise, inverse_of
 from bridge.ops.flow_guard import Guard, UnfitError
-from bridge.ops.flow_steps import Layers, Step, Steps
+from bridge.ops.flow_steps import FlowStep, Layers, Steps
 
-from .chain import Chain, as_step, run_chain
+from .chain import FlowPass, as_step, run_chain
 from .context import accepts, takes_context
 from .coupling import SplineCoupling
 from .coupling_links import is_plain
@@ -46,9 +46,9 @@ class StandardNormal(nn.Module):
     def steps_after(self, transforms: nn.ModuleList, normalizing: bool) -> Steps:
         """The transforms, and at the base's end of them the step that standardises it."""
 
-        def read(transforms: nn.ModuleList, guard: Guard) -> list[Step]:
+        def read(transforms: nn.ModuleList, guard: Guard) -> list[FlowStep]:
             steps, describe = read_transforms(transforms, guard), partial(self._describe, guard)
-            base = Step("base", self, self._standardize, self._restore, describe)
+            base = FlowStep("base", self, self._standardize, self._restore, describe)
             return [*steps, base] if normalizing else [base.inverted(), *steps]
 
         return runner_of(self, f"normalizing={normalizing}").current(transforms, read)
@@ -243,7 +243,7 @@ class Flow(nn.Module):
             if all([own is None for own in contexts]) and not self._base_is_conditional():
                 raise ValueError("got a context, but neither the base nor a transform takes one")
         described = self._described(density) if uses_descriptions(self, x) else None
-        chain = Chain(steps, contexts, to_data == self.normalizing, described, context)
+        chain = FlowPass(steps, contexts, to_data == self.normalizing, described, context)
         return run_chain(chain, x, (event_dim, self.context_dims))
 
     def _described(self, density: bool) -> Steps:

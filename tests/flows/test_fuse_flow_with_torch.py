@@ -22,7 +22,7 @@ from flow_libraries import (
 import bridge
 from bridge.ops import flow_stage
 from bridge.ops.flow_guard import Guard
-from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_stage import InputKind
 from bridge.ops.flow_steps import Steps
 from models.flows.libraries import nflows
 
@@ -31,7 +31,7 @@ def test_a_captures_twins_stand_for_every_tensor_of_a_stage():
     original, fused = pair(dingo_flow)
     x, context = inputs_for(original)
     steps = Steps(nflows.read(fused._transform, guard := Guard()), guard)
-    stage, _ = steps._stage(0, False, Kind(DIM, CONTEXT, x.dtype, x.device))
+    stage, _ = steps._stage(0, False, InputKind(DIM, CONTEXT, x.dtype, x.device))
     slots = flow_stage._slots_of([step.module for step in steps.steps], x.device)
     twins = [t.detach().requires_grad_(t.requires_grad) for t in (at[name] for at, name in slots)]
     (density,) = flow_stage._run_with(stage._parts, slots, True, x, context, *twins)

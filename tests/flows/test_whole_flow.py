@@ -14,7 +14,7 @@ from bridge.ops.flow_description import ACTIVATIONS, Affine, inverse_of
 from bridge.ops.whole_flow import WholeFlow, obstacle
 from cupy_kernels.flows.whole import plan
 from cupy_kernels.flows.whole.degrees import degrees_of
-from cupy_kernels.flows.whole.instructions import Op
+from cupy_kernels.flows.whole.instructions import Opcode
 
 LIMITS = (ROOT / "docs" / "limits.md").read_text()
 gpu = pytest.mark.gpu
@@ -217,7 +217,7 @@ def test_second_derivatives_and_an_empty_batch(device):
 def test_sampling_finishes_each_unit_once(card):
     flow = Described(6, 2).made(ZUKO_AFFINE, (14, 21))
     records = plan.FlowPlans(inverse_of(flow.layers), 6, 2, "float32", card).forward.code[0]
-    made = records[records[:, 0] % 256 == Op.DENSE, 1].sum()
+    made = records[records[:, 0] % 256 == Opcode.DENSE, 1].sum()
     assert made == 12 + 18 + 2 * 6  # A seventh of the hidden units is of use to no target.
 
 
@@ -233,7 +233,7 @@ def test_wide_products_make_four_strips_at_once(device, card):
 def test_a_wide_masked_layer_skips_zeros_and_a_nan_still_spreads(device, card):
     flow = Described(9).made(ZUKO_AFFINE, (130, 260))
     records = plan.FlowPlans(flow.layers, 9, 0, "float32", card).forward.code.instructions
-    products = records[records[:, 0] % 256 == Op.DENSE]
+    products = records[records[:, 0] % 256 == Opcode.DENSE]
     assert (products[:, 1] * products[:, 5]).sum() < 0.85 * (9 * 130 + 130 * 260 + 260 * 18)
     kernel, formula, x, *rest = flow.case(device, 9)
     bridge.check(kernel, formula, x, *rest, grad=True)

@@ -43,9 +43,9 @@ def test_training_holds_every_result_and_gradient(autocast, stage_bytes, replays
 
 
 def test_dropout_does_not_depend_on_when_the_capturing_stream_runs(replays, monkeypatch):
-    begin = arena.Capture.next_graph
+    begin = arena.GraphCapture.next_graph
     monkeypatch.setattr(
-        arena.Capture,
+        arena.GraphCapture,
         "next_graph",
         lambda capture: (capture.graphs or torch.cuda._sleep(10**9), begin(capture)),
     )

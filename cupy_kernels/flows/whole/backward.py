@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from .description import ZERO, Activation, Gate, Indices, Value, operands
 from .forward import LayerWriter, start
-from .instructions import NONE, Code, Op, scattered, span
-from .layout import Layout
+from .instructions import NONE, Code, Opcode, scattered, span
+from .layout import FlowLayout
 
 PATCH = 32
 
@@ -23,7 +23,7 @@ class Backward(NamedTuple):
     places: NDArray[np.int32]
 
 
-class _Writer(LayerWriter):
+class _BackwardWriter(LayerWriter):
     """A layer's part of the tape has its values, their gradients, and those of its parameters."""
 
     def write(self, checkpoint: int, tape: int, room: int) -> None:
@@ -36,11 +36,11 @@ class _Writer(LayerWriter):
             for value, units, _ in reversed(list(network.made_in(step))):
                 self._hidden_back(value, units, step)
         for value in network.inputs:
-            sources = self.layout.sources(self.stage, value)[: network.done(value, 0)]
+            sources = self.layout.sources(self.placed, value)[: network.done(value, 0)]
             out, count = self.column(value), len(sources)
             reads, writes = span(mirror + out, count), scattered(mirror + sources)
             table = self.assembler.table(sources.tolist())
-            self.assembler.add(Op.SCATTER, reads, writes, count=count, out=out, table=table)
+            self.assembler.add(Opcode.SCATTER, reads, writes, count=count, out=out, table=table)
         self.save(mirror + first, network.width, tape + network.width)
 
     def matrices(self, tape: int) -> list[tuple[int, int, Indices]]:
@@ -60,15 +60,17 @@ class _Writer(LayerWriter):
     def _recompute(self, checkpoint: int) -> None:
         """The features after the layer are known too, so nothing has to be solved for again."""
         network, dim = self.network, self.layout.features
-        self.assembler.add(Op.RESTORE, 0, span(0, dim), count=dim, out=0, table=checkpoint)
+        self.assembler.add(Opcode.RESTORE, 0, span(0, dim), count=dim, out=0, table=checkpoint)
         if network.solves:
             after, self.columns = span(self.scratch, dim), self.scratch + dim
             fields = {"count": dim, "out": self.scratch, "table": checkpoint + dim}
-            self.assembler.add(Op.RESTORE, 0, after, **fields)
+            self.assembler.add(Opcode.RESTORE, 0, after, **fields)
         grads = self.layout.mirror + self.layout.first_value
-        self.assembler.add(Op.CLEAR, 0, span(grads, network.width), count=network.width, out=grads)
+        self.assembler.add(
+            Opcode.CLEAR, 0, span(grads, network.width), count=network.width, out=grads
+        )
         for value in network.inputs:
-            sources = self.layout.sources(self.stage, value)
+            sources = self.layout.sources(self.placed, value)
             sources[network.done(value, 0) :] += self.scratch
             self.gather(value, sources)
         self.hidden(None)
@@ -79,7 +81,7 @@ class _Writer(LayerWriter):
         count = rows.stop - rows.start
         reads = scattered([*features, *(mirror + echoes[echoes != NONE])])
         writes = scattered(mirror + features) | span(self.scratch, count)
-        self.transform(Op.TRANSFORM_BACK, chunk, reads, writes)
+        self.transform(Opcode.TRANSFORM_BACK, chunk, reads, writes)
         for source, weight in self.terms:
             self._product_back(weight[rows], self.scratch, source, step)
         self.save(self.scratch, count, tape + rows.start)
@@ -89,14 +91,16 @@ class _Writer(LayerWriter):
             grads = self.layout.mirror + self.column(value, units.start)
             self._product_back(self.products[value][0][units], grads, node.linear.input, step)
             if node.addend:
-                self._pass(Op.PASS_BACK, self.network.slope(node.addend), value, units, node.addend)
+                self._pass(
+                    Opcode.PASS_BACK, self.network.slope(node.addend), value, units, node.addend
+                )
         elif isinstance(value, Activation):
-            self._pass(Op.ACTIVATE_BACK, value, value, units, value.input)
+            self._pass(Opcode.ACTIVATE_BACK, value, value, units, value.input)
         elif isinstance(value, Gate):
-            self._pass(Op.GATE_BACK, None, value, units, value.input, value.other)
+            self._pass(Opcode.GATE_BACK, None, value, units, value.input, value.other)
         else:
             for term in operands(value):
-                self._pass(Op.PASS_BACK, self.network.slope(term), value, units, term)
+                self._pass(Opcode.PASS_BACK, self.network.slope(term), value, units, term)
 
     def _product_back(self, weight: Indices, grads: int, source: Value, step: int) -> None:
         weight, slope = weight[:, : self.network.done(source, step)].T, self.network.slope(source)
@@ -104,10 +108,12 @@ class _Writer(LayerWriter):
             self.layout.mirror + self.column(source),
             self.column(source if slope else None),
         )
-        self.product(Op.DENSE_BACK, weight, np.full(len(weight), ZERO), slope, out, grads, values)
+        self.product(
+            Opcode.DENSE_BACK, weight, np.full(len(weight), ZERO), slope, out, grads, values
+        )
 
     def _pass(
-        self, op: Op, activation: Activation | None, value: Value, units: slice, *to: Value
+        self, op: Opcode, activation: Activation | None, value: Value, units: slice, *to: Value
     ) -> None:
         out, count = self.column(value, units.start), units.stop - units.start
         x, other, *_ = [*(self.column(each, units.start) for each in to), NONE]
@@ -116,13 +122,13 @@ class _Writer(LayerWriter):
         self.pointwise(op, activation, reads, writes, count=count, out=out, in_=x, other=other)
 
 
-def backward_program(layout: Layout, most_columns: int) -> Backward:
+def backward_program(layout: FlowLayout, most_columns: int) -> Backward:
     """Write all layers from the last, within ``most_columns``."""
     assembler, scratch = start(layout), 2 * layout.mirror
     columns, tape = scratch, 0
     patches, places = [], []
-    for index, stage in reversed(list(enumerate(layout.stages))):
-        writer = _Writer(assembler, layout, stage, stage.network.column, scratch)
+    for index, placed in reversed(list(enumerate(layout.placed_layers))):
+        writer = _BackwardWriter(assembler, layout, placed, placed.network.column, scratch)
         writer.write(index * layout.features, tape, most_columns - scratch)
         for grads, values, matrix in writer.matrices(tape):
             outputs, inputs = matrix.shape
@@ -133,6 +139,6 @@ def backward_program(layout: Layout, most_columns: int) -> Backward:
                         places.append(np.full((PATCH, PATCH), ZERO, np.int32))
                         places[-1][: own.shape[0], : own.shape[1]] = own
         columns = max(columns, writer.columns)
-        tape += 2 * stage.network.width + len(writer.biases)
+        tape += 2 * placed.network.width + len(writer.biases)
     tables = np.array(patches, np.int32), np.array(places, np.int32)
     return Backward(assembler.finish(), columns, tape, *tables)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .description import ZERO, Activation, Gate, Indices, Input, Value, operands
-from .instructions import NONE, STRIP, Assembler, Code, Op, scattered, span
-from .layout import Layout, Stage
+from .instructions import NONE, STRIP, Assembler, Code, Opcode, scattered, span
+from .layout import FlowLayout, PlacedLayer
 
 MOST_WARPS = 16  # Of a tile. Each needs a column at the end, for its share of the log-det.
 _STAIR = 128  # Outputs: two strips for each of eight warps.
 
 
-class Program(NamedTuple):
+class Forward(NamedTuple):
     """Code, and how many columns it uses."""
 
     code: Code
@@ -29,21 +29,21 @@ class LayerWriter:
     def __init__(
         self,
         assembler: Assembler,
-        layout: Layout,
-        stage: Stage,
+        layout: FlowLayout,
+        placed: PlacedLayer,
         offsets: dict[Value, int],
         scratch: int,
     ) -> None:
-        self.assembler, self.layout, self.stage = assembler, layout, stage
+        self.assembler, self.layout, self.placed = assembler, layout, placed
         self.offsets, self.scratch = offsets, scratch
-        self.network, self.each = stage.network, stage.network.layer.transform.parameters
-        self.terms, self.biases = self.network.head(stage.starts)
+        self.network, self.each = placed.network, placed.network.layer.transform.parameters
+        self.terms, self.biases = self.network.head(placed.starts)
         self.products = {
-            value: self.network.product(node.linear, stage.starts)
+            value: self.network.product(node.linear, placed.starts)
             for value, node in self.network.nodes.items()
             if node
         }
-        self.targets = layout.features_and_echoes(stage)
+        self.targets = layout.features_and_echoes(placed)
         self.columns = scratch
 
     def column(self, value: Value | None, first: int = 0) -> int:
@@ -51,12 +51,12 @@ class LayerWriter:
         return NONE if value is None else self.layout.first_value + self.offsets[value] + first
 
     def save(self, first: int, count: int, to: int) -> None:
-        self.assembler.add(Op.SAVE, span(first, count), 0, count=count, in_=first, table=to)
+        self.assembler.add(Opcode.SAVE, span(first, count), 0, count=count, in_=first, table=to)
 
     def gather(self, value: Input, sources: Indices) -> None:
         out, count, table = self.column(value), len(sources), self.assembler.table(sources.tolist())
         reads, writes = scattered(sources), span(out, count)
-        self.assembler.add(Op.GATHER, reads, writes, count=count, out=out, table=table)
+        self.assembler.add(Opcode.GATHER, reads, writes, count=count, out=out, table=table)
 
     def hidden(self, step: int | None) -> None:
         """Make the hidden units of one step, or of all."""
@@ -68,14 +68,16 @@ class LayerWriter:
                 weight = weight[units, : self.network.done(source, last)]
                 columns = out, self.column(source), self.column(node.addend, units.start)
                 skips = not isinstance(source, Input)
-                self.product(Op.DENSE, weight, bias[units], node.activation, *columns, skips)
+                self.product(Opcode.DENSE, weight, bias[units], node.activation, *columns, skips)
                 continue
-            op = Op.GATE if isinstance(value, Gate) else Op.SUM
+            op = Opcode.GATE if isinstance(value, Gate) else Opcode.SUM
             activation = value if isinstance(value, Activation) else None
             x, other, *_ = [*(self.column(each, units.start) for each in operands(value)), NONE]
             reads, writes = span(x, count) | span(other, count), span(out, count)
             fields = {"count": count, "out": out, "in_": x, "other": other}
-            self.pointwise(Op.ACTIVATE if activation else op, activation, reads, writes, **fields)
+            self.pointwise(
+                Opcode.ACTIVATE if activation else op, activation, reads, writes, **fields
+            )
 
     def parameters(self, chunk: slice, step: int) -> slice:
         """Make the parameters of these sorted targets, and return their rows of the head."""
@@ -85,14 +87,14 @@ class LayerWriter:
         for source, weight in self.terms:
             weight = weight[rows, : self.network.done(source, step)]
             columns = self.scratch, self.column(source), addend
-            self.product(Op.DENSE, weight, bias, None, *columns, not isinstance(source, Input))
+            self.product(Opcode.DENSE, weight, bias, None, *columns, not isinstance(source, Input))
             bias, addend = np.full_like(bias, ZERO), self.scratch
         if not self.terms:
             weight = np.empty((len(bias), 0), np.int64)
-            self.product(Op.DENSE, weight, bias, None, self.scratch, 0, NONE)
+            self.product(Opcode.DENSE, weight, bias, None, self.scratch, 0, NONE)
         return rows
 
-    def transform(self, op: Op, chunk: slice, reads: int, writes: int) -> None:
+    def transform(self, op: Opcode, chunk: slice, reads: int, writes: int) -> None:
         function, flags, places = self.layout.transform(self.network.layer)
         self.assembler.add(
             op,
@@ -107,7 +109,7 @@ class LayerWriter:
         )
 
     def pointwise(
-        self, op: Op, activation: Activation | None, reads: int, writes: int, **fields: int
+        self, op: Opcode, activation: Activation | None, reads: int, writes: int, **fields: int
     ) -> None:
         function, place = self.layout.activation(activation)
         numbers = self.assembler.numbers([place])
@@ -115,7 +117,7 @@ class LayerWriter:
 
     def product(
         self,
-        op: Op,
+        op: Opcode,
         weight: Indices,
         bias: Indices,
         activation: Activation | None,
@@ -164,31 +166,33 @@ class LayerWriter:
         self.hidden(step)
         for chunk in self.network.chunks(step, room):
             self.parameters(chunk, step)
-            self.transform(Op.TRANSFORM, chunk, 0, scattered(self.targets[chunk].ravel()))
+            self.transform(Opcode.TRANSFORM, chunk, 0, scattered(self.targets[chunk].ravel()))
 
 
-def start(layout: Layout) -> Assembler:
+def start(layout: FlowLayout) -> Assembler:
     """An assembler whose first table says in which column each result lies."""
     assembler = Assembler(layout.place(0.0))
     assembler.table(layout.slots.tolist())
     return assembler
 
 
-def forward_program(layout: Layout, most_columns: int) -> Program:
+def forward_program(layout: FlowLayout, most_columns: int) -> Forward:
     """Write all layers, within ``most_columns``."""
     assembler, dim, columns = start(layout), layout.features, layout.first_value + MOST_WARPS
-    for index, stage in enumerate(layout.stages):
-        network = stage.network
+    for index, placed in enumerate(layout.placed_layers):
+        network = placed.network
         offsets, width = network.reusing_columns()
-        writer = LayerWriter(assembler, layout, stage, offsets, layout.first_value + width)
+        writer = LayerWriter(assembler, layout, placed, offsets, layout.first_value + width)
         room = most_columns - writer.scratch
         for value in network.inputs:
-            writer.gather(value, layout.sources(stage, value)[: network.done(value, 0)])
+            writer.gather(value, layout.sources(placed, value)[: network.done(value, 0)])
         writer.save(0, dim, index * dim)
         writer.step(0, room)
         with assembler.relay() if network.has_small_steps else nullcontext():
             for step in range(1, network.steps):
                 writer.step(step, room)
         columns = max(columns, writer.columns)
-    assembler.add(Op.SAVE, span(0, dim), 0, count=dim, in_=0, table=len(layout.stages) * dim)
-    return Program(assembler.finish(), columns)
+    assembler.add(
+        Opcode.SAVE, span(0, dim), 0, count=dim, in_=0, table=len(layout.placed_layers) * dim
+    )
+    return Forward(assembler.finish(), columns)

@@ -19,7 +19,7 @@ _ALL = -1  # The set of all columns.
 _ALIGNMENT = 32  # Of each instruction's numbers, so that a warp reads whole cache lines.
 
 
-class Op(enum.IntEnum):
+class Opcode(enum.IntEnum):
     """What an instruction does to ``count`` columns. ``g(c)`` is the gradient of column ``c``."""
 
     DENSE = 0  # out = function(weight in + bias + other), for `depth` columns in
@@ -83,12 +83,12 @@ class Assembler:
     def is_relaying(self) -> bool:
         return self._running is not None
 
-    def add(self, op: Op, reads: int, writes: int, **fields: int) -> None:
+    def add(self, op: Opcode, reads: int, writes: int, **fields: int) -> None:
         """Append an instruction that reads and writes these sets of columns."""
         if not fields["count"]:
             return
         if self._running is not None:
-            if op == Op.DENSE:
+            if op == Opcode.DENSE:
                 fields["flags"] = _early_pairs(fields["in_"], fields["depth"], self._running)
             self._running.append(writes)
             self._relayed.append(_record(op=op, **fields))
@@ -105,7 +105,7 @@ class Assembler:
         first, self._running = len(self._relayed), deque(maxlen=RUNNERS - 1)
         yield
         self._running = None
-        self.add(Op.RELAY, _ALL, _ALL, count=len(self._relayed) - first, table=first)
+        self.add(Opcode.RELAY, _ALL, _ALL, count=len(self._relayed) - first, table=first)
 
     def table(self, columns: Iterable[int]) -> int:
         """Store a list of columns, and return where it starts: where a pair may."""

@@ -25,7 +25,7 @@ from .network import Network
 _INVERSE, _DIVIDES, _WRAPS = 1, 2, 4  # `Flag` of transforms.cuh.
 
 
-class Stage(NamedTuple):
+class PlacedLayer(NamedTuple):
     """A layer in its flow: the column of each feature, and where each tensor's numbers start."""
 
     network: Network
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
     starts: dict[Entries, int]
 
 
-class Layout:
+class FlowLayout:
     """The columns are: features, the context, and one conditioner's values.
 
     Backward has the gradients of all these after them. Scratch comes last, for the parameters of
@@ -42,23 +42,24 @@ class Layout:
 
     def __init__(self, layers: Sequence[Layer], features: int, context: int) -> None:
         self.features, self.context = features, context
-        self.stages: list[Stage] = []
+        self.placed_layers: list[PlacedLayer] = []
         self.size, self.slots = 0, np.arange(features)
         for layer in layers:
             _check(layer, features, context)
             if isinstance(layer, Conditioned):
                 starts = np.cumsum([self.size, *[each.size for each in layer.entries]]).tolist()
                 own = dict(zip(layer.entries, starts, strict=False))
-                self.stages.append(Stage(Network(layer), self.slots, own))
+                self.placed_layers.append(PlacedLayer(Network(layer), self.slots, own))
                 self.size = starts[-1]
             else:
                 self.slots = self.slots[list(layer.order)]
-        conditioned = [stage.network.layer for stage in self.stages]
+        conditioned = [placed.network.layer for placed in self.placed_layers]
+        widths = [placed.network.width for placed in self.placed_layers]
         self.first_value = features + context
-        self.mirror = self.first_value + max((s.network.width for s in self.stages), default=0)
+        self.mirror = self.first_value + max(widths, default=0)
         # With scratch for any spline, layers that each fit by themselves also fit together.
         self.fewest_columns = 2 * self.mirror + max(3 * MAX_BINS - 1, features)
-        self.checkpoint_columns = (len(self.stages) + 1) * features
+        self.checkpoint_columns = (len(self.placed_layers) + 1) * features
         self.splines = sorted({kind for layer in conditioned if (kind := _kind(layer.transform))})
 
         numbers = [0.0, *[n for layer in conditioned for n in _numbers(layer.transform)]]
@@ -85,19 +86,19 @@ class Layout:
             flags |= _WRAPS * transform.wraps
         return function, flags, list(map(self.place, _numbers(transform)))
 
-    def sources(self, stage: Stage, value: Input) -> Indices:
+    def sources(self, placed: PlacedLayer, value: Input) -> Indices:
         """The column that each sorted unit of an input comes from."""
         context = self.features + np.arange(value.context)
-        return np.r_[stage.slots[list(value.features)], context][stage.network.units[value]]
+        return np.r_[placed.slots[list(value.features)], context][placed.network.units[value]]
 
-    def features_and_echoes(self, stage: Stage) -> Indices:
+    def features_and_echoes(self, placed: PlacedLayer) -> Indices:
         """For each sorted target its column, and that of the input unit that waits for it."""
-        network, echoes = stage.network, np.full(self.first_value, NONE)
+        network, echoes = placed.network, np.full(self.first_value, NONE)
         for value in network.inputs:
             if value not in network.degrees.early:
-                sources = self.sources(stage, value)
+                sources = self.sources(placed, value)
                 echoes[sources] = self.first_value + network.column[value] + np.arange(len(sources))
-        columns = stage.slots[list(network.layer.targets)][network.targets]
+        columns = placed.slots[list(network.layer.targets)][network.targets]
         return np.c_[columns, echoes[columns]]
 
 

@@ -14,9 +14,9 @@ from ...runtime.source import Define
 from ..spline import MAX_BINS, MIN_BINS
 from .backward import Backward, backward_program
 from .description import Conditioned, Layer, Spline
-from .forward import Program, forward_program
+from .forward import Forward, forward_program
 from .instructions import RUNNERS
-from .layout import Layout
+from .layout import FlowLayout
 
 FLOW, WEIGHTS, PICK = [Path(__file__).with_name(f"{n}.cu") for n in ("flow", "weights", "pick")]
 ROWS = 16
@@ -26,7 +26,7 @@ _WEIGHT_THREADS = 128
 _PAGE_BYTES = 1024  # Of shared memory, for instructions.
 
 
-class Build(NamedTuple):
+class Variant(NamedTuple):
     """What ``flow.cu`` is compiled for."""
 
     dtype: str
@@ -48,7 +48,7 @@ def obstacle(layer: Layer, features: int, context: int, dtype: str, device: Devi
     if isinstance(spline, Spline) and not MIN_BINS <= spline.bins <= MAX_BINS:
         return f"its spline has {spline.bins} bins, and the kernel takes {MIN_BINS} to {MAX_BINS}"
     try:
-        needed = Layout([layer], features, context).fewest_columns * _column_bytes(dtype)
+        needed = FlowLayout([layer], features, context).fewest_columns * _column_bytes(dtype)
     except ValueError as error:
         return str(error)
     needed += _PAGE_BYTES
@@ -66,15 +66,15 @@ class FlowPlans:
     def __init__(
         self, layers: Sequence[Layer], features: int, context: int, dtype: str, device: Device
     ) -> None:
-        self.layout, self._device = Layout(layers, features, context), device
+        self.layout, self._device = FlowLayout(layers, features, context), device
         self._column_bytes = _column_bytes(dtype)
         self._most_columns = (device.shared_per_block - _PAGE_BYTES) // self._column_bytes
         self._dtype, self._tensor_cores = dtype, dtype == "float32" and device.arch >= 80
         self._splines = ", ".join(self.layout.splines)
-        self._relays = any(stage.network.has_small_steps for stage in self.layout.stages)
+        self._relays = any(placed.network.has_small_steps for placed in self.layout.placed_layers)
 
     @functools.cached_property
-    def forward(self) -> Program:
+    def forward(self) -> Forward:
         return forward_program(self.layout, self._most_columns)
 
     @functools.cached_property
@@ -104,17 +104,17 @@ class FlowPlans:
         grid = len(self.backward.patches), self.shares(tiles)
         return Plan(_weights_kernel(self._dtype, self._tensor_cores), grid, _WEIGHT_THREADS)
 
-    def _plan(self, backward: bool, tiles: int, program: Program | Backward) -> Plan:
+    def _plan(self, backward: bool, tiles: int, program: Forward | Backward) -> Plan:
         relays = self._relays and not backward
         wide = program.code.is_wide and self._tensor_cores and not relays
-        build = Build(self._dtype, self._tensor_cores, self._splines, backward, relays, wide)
-        threads = 32 * RUNNERS if relays else self._threads(tiles, program.columns, build)
-        return Plan(_flow_kernel(build), tiles, threads, program.columns * self._column_bytes)
+        variant = Variant(self._dtype, self._tensor_cores, self._splines, backward, relays, wide)
+        threads = 32 * RUNNERS if relays else self._threads(tiles, program.columns, variant)
+        return Plan(_flow_kernel(variant), tiles, threads, program.columns * self._column_bytes)
 
-    def _threads(self, tiles: int, columns: int, build: Build) -> int:
+    def _threads(self, tiles: int, columns: int, variant: Variant) -> int:
         """With few blocks at once, more warps shorten each. With many, they repeat each other."""
         blocks = min(-(-tiles // self._device.multiprocessors), self._most_columns // columns)
-        return min(512 if blocks == 1 else 256 if blocks <= 3 else 128, build.most_threads)
+        return min(512 if blocks == 1 else 256 if blocks <= 3 else 128, variant.most_threads)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,10 +133,15 @@ def _column_bytes(dtype: str) -> int:
 
 
 @functools.cache
-def _flow_kernel(build: Build) -> Kernel:
-    defines: dict[str, Define] = {"REAL": C_TYPE[build.dtype], "MOST_THREADS": build.most_threads}
-    defines |= {name.upper(): getattr(build, name) for name in Build._fields[1:]}
-    return Kernel(FLOW, "whole_flow_backward" if build.backward else "whole_flow_forward", defines)
+def _flow_kernel(variant: Variant) -> Kernel:
+    defines: dict[str, Define] = {
+        "REAL": C_TYPE[variant.dtype],
+        "MOST_THREADS": variant.most_threads,
+    }
+    defines |= {name.upper(): getattr(variant, name) for name in Variant._fields[1:]}
+    return Kernel(
+        FLOW, "whole_flow_backward" if variant.backward else "whole_flow_forward", defines
+    )
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from bridge.ops.flow_guard import Guard
-from bridge.ops.flow_stage import Kind
+from bridge.ops.flow_stage import InputKind
 from bridge.ops.flow_steps import FlowRunner, Steps
 
 from . import nflows, normflows, zuko
@@ -91,6 +91,6 @@ def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, 
         yield from _visit(f"{name}.{path}".lstrip("."), child, seen)
 
 
-def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, Kind]:
+def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, InputKind]:
     guard = Guard()
-    return Steps(adapter.read(module, guard), guard), Kind.of(module, *adapter.sizes(module))
+    return Steps(adapter.read(module, guard), guard), InputKind.of(module, *adapter.sizes(module))

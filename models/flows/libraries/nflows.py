@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import Affine, Layer, elementwise
 from bridge.ops.flow_guard import Guard, UnfitError
-from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, undone
+from bridge.ops.flow_steps import FlowRunner, FlowStep, Layers, Steps, undone
 from bridge.ops.whole_flow_formula import transform_formula
 
 from ..origin import package_of, path_of
@@ -28,7 +28,7 @@ _WAYS = ("forward", "inverse")
 sizes = layers.sizes_in
 
 
-def read(transform: Any, guard: Guard, name: str = "", is_called: bool = True) -> list[Step]:
+def read(transform: Any, guard: Guard, name: str = "", is_called: bool = True) -> list[FlowStep]:
     """The steps of a transform, with those of its composites in their place."""
     title = f"{name} {type(transform).__name__}".strip()
     forward, inverse = transform, partial(_inverse_as_is, transform)
@@ -37,12 +37,14 @@ def read(transform: Any, guard: Guard, name: str = "", is_called: bool = True) -
     try:
         path = recognise(guard, transform, _KNOWN, hooks=not is_called)
     except UnfitError as error:
-        return [Step(title, transform, forward, inverse, str(error))]
+        return [FlowStep(title, transform, forward, inverse, str(error))]
     if path == _INVERSE:
         inner = read(transform._transform, guard, name, False)
         return [step.inverted() for step in reversed(inner)]
     if path != _COMPOSITE:
-        return [Step(title, transform, forward, inverse, partial(_LAYERS[path], guard, transform))]
+        return [
+            FlowStep(title, transform, forward, inverse, partial(_LAYERS[path], guard, transform))
+        ]
     guard.watch(transform._transforms)
     steps = []
     for number, member in enumerate(transform._transforms):
@@ -106,7 +108,7 @@ def _with_density(flow: Any, runner: FlowRunner, method: str, inputs: Any) -> St
     return steps if steps.steps and is_standard else None
 
 
-def _read_flow(flow: Any, guard: Guard) -> list[Step]:
+def _read_flow(flow: Any, guard: Guard) -> list[FlowStep]:
     """No steps if one is unknown, since that may change the shape, which the base checks."""
     steps = read(guard.attribute(flow, "_transform"), guard, "", False)
     return [] if any(isinstance(step.describe, str) for step in steps) else steps

@@ -16,7 +16,7 @@ from bridge.fuser.outside import outside_compiler
 from bridge.ops.flow_description import Affine, Conditioned, Input, Layer, Permutation
 from bridge.ops.flow_guard import Guard, UnfitError
 from bridge.ops.flow_networked import Networked
-from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, undone
+from bridge.ops.flow_steps import FlowRunner, FlowStep, Layers, Steps, undone
 
 from . import layers
 from .known import class_among, has_method, is_for_kernels, patch, recognise
@@ -39,7 +39,7 @@ _SCALE_MAPS = {
 sizes = layers.sizes_in
 
 
-def read(flow: Any, guard: Guard) -> list[Step]:
+def read(flow: Any, guard: Guard) -> list[FlowStep]:
     """The steps of a flow."""
     is_conditional = class_among(flow, [_CONDITIONAL]) is not None
     return _read_all(guard.attribute(flow, "flows"), guard, "", is_conditional)
@@ -109,7 +109,7 @@ class _Density(_Joined):
         return 0.0
 
 
-def _read_with_base(flow: Any, guard: Guard) -> list[Step]:
+def _read_with_base(flow: Any, guard: Guard) -> list[FlowStep]:
     """A diagonal normal is one more affine layer on the standard one. No steps for another base."""
     steps, base = read(flow, guard), guard.attribute(flow, "q0")
     try:
@@ -125,7 +125,7 @@ def _read_with_base(flow: Any, guard: Guard) -> list[Step]:
         return [layers.pointwise(base, Affine(), "loc", "log_scale", features)]
 
     forward, inverse = (partial(_base_as_is, base, flag) for flag in (False, True))
-    return [Step("q0", base, forward, inverse, describe), *steps]
+    return [FlowStep("q0", base, forward, inverse, describe), *steps]
 
 
 def _base_as_is(base: Any, inverse: bool, x: Tensor, context: Any) -> tuple[Tensor, Tensor]:
@@ -134,7 +134,9 @@ def _base_as_is(base: Any, inverse: bool, x: Tensor, context: Any) -> tuple[Tens
     return x * base.log_scale.exp() + base.loc, base.log_scale.sum(1)
 
 
-def _read_all(members: nn.ModuleList, guard: Guard, name: str, is_conditional: bool) -> list[Step]:
+def _read_all(
+    members: nn.ModuleList, guard: Guard, name: str, is_conditional: bool
+) -> list[FlowStep]:
     guard.watch(members)
     steps = []
     for number, layer in enumerate(members):
@@ -142,13 +144,13 @@ def _read_all(members: nn.ModuleList, guard: Guard, name: str, is_conditional: b
     return steps
 
 
-def _read_one(layer: Any, guard: Guard, name: str, is_conditional: bool) -> list[Step]:
+def _read_one(layer: Any, guard: Guard, name: str, is_conditional: bool) -> list[FlowStep]:
     forward, inverse = (partial(_as_is, layer, flag, is_conditional) for flag in (False, True))
     title = f"{name} {type(layer).__name__}"
     try:
         path = recognise(guard, layer, _KNOWN)
     except UnfitError as error:
-        return [Step(title, layer, forward, inverse, str(error))]
+        return [FlowStep(title, layer, forward, inverse, str(error))]
     if path == _COMPOSITE:
         return _read_all(layer._flows, guard, name, False)
     if path == _REVERSE:
@@ -159,7 +161,7 @@ def _read_one(layer: Any, guard: Guard, name: str, is_conditional: bool) -> list
             raise UnfitError("it is given no context")
         return _LAYERS[path](guard, layer, features, context)
 
-    return [Step(title, layer, forward, inverse, describe)]
+    return [FlowStep(title, layer, forward, inverse, describe)]
 
 
 def _as_is(layer: Any, inverse: bool, is_conditional: bool, z: Any, context: Any) -> Any:

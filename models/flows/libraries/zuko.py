@@ -23,7 +23,7 @@ from bridge.ops.flow_description import (
     Spline,
 )
 from bridge.ops.flow_guard import Guard, UnfitError, source
-from bridge.ops.flow_steps import FlowRunner, Layers, Step, Steps, must_run_as_is
+from bridge.ops.flow_steps import FlowRunner, FlowStep, Layers, Steps, must_run_as_is
 from bridge.ops.spline import Settings
 
 from ..origin import path_of
@@ -91,11 +91,11 @@ def _is_read_early(layer: nn.Module) -> bool:
     return is_lu or class_among(layer, [_ELEMENTWISE]) is not None
 
 
-def _read_group(group: Group, guard: Guard) -> list[Step]:
+def _read_group(group: Group, guard: Guard) -> list[FlowStep]:
     return [_step(leaf, guard) for leaf in group.leaves]
 
 
-def read(transform: Any, guard: Guard) -> list[Step]:
+def read(transform: Any, guard: Guard) -> list[FlowStep]:
     """The steps of a lazy transform."""
     steps = []
     for part in _grouped(guard, transform, True):
@@ -164,7 +164,7 @@ def distribution_of(flow: Any, runner: FlowRunner, c: Any = None) -> Any:
     return FusedFlow(group, flow.base, loc(), c)
 
 
-def _no_steps(module: nn.Module, guard: Guard) -> list[Step]:
+def _no_steps(module: nn.Module, guard: Guard) -> list[FlowStep]:
     """The groups have the steps. This reading only notes which groups there are."""
     return []
 
@@ -207,7 +207,7 @@ def _leaves(leaf: Leaf, guard: Guard) -> list[Leaf]:
     return [each for member in members for each in _leaves(member, guard)]
 
 
-def _step(leaf: Leaf, guard: Guard) -> Step:
+def _step(leaf: Leaf, guard: Guard) -> FlowStep:
     module, describe = leaf.module, None
     try:
         path = recognise(guard, module, _LAYERS, hooks=not leaf.is_called)
@@ -219,7 +219,7 @@ def _step(leaf: Leaf, guard: Guard) -> Step:
     except ValueError as error:
         reason = str(error)
     forward, inverse = (partial(_as_is, leaf._replace(inverted=flag)) for flag in (False, True))
-    step = Step(
+    step = FlowStep(
         f"{leaf.name} {type(module).__name__}".strip(), module, forward, inverse, describe or reason
     )
     return step.inverted() if leaf.inverted else step

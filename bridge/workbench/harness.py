@@ -18,7 +18,7 @@ from cupy_kernels.runtime.arguments import Strided
 from cupy_kernels.runtime.kernel import Kernel
 
 
-class ProvingGround:
+class Harness:
     """One launch's arguments, and what the reference says that the launch must write."""
 
     def __init__(

@@ -24,7 +24,7 @@ _ARRAY = (POINTER, VIEW)
 Values = dict[str, Any]
 
 
-class Recipe(Op):
+class KernelOp(Op):
     """The op of two kernels. The roles of their parameters are read from their signatures.
 
     Attributes:
@@ -35,7 +35,7 @@ class Recipe(Op):
         differentiated: The inputs whose gradients it writes.
     """
 
-    stand_ins = True  # The rules may ask for the shape of an input that was not kept.
+    wants_shapes = True  # The rules may ask for the shape of an input that was not kept.
 
     def __init__(
         self,
