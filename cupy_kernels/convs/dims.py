@@ -19,7 +19,8 @@ from typing import Literal, NamedTuple
 #   cells    `step` pixels in each cell: a view, if the sizes and the alignment allow
 #   copies   the same with the padding copied in, which can save taps
 #   windows  each cell holds all that one position reads, so cells overlap
-Form = Literal["pixels", "cells", "copies", "windows"]
+#   patches  the same, without the pixels that a dilation skips
+Form = Literal["pixels", "cells", "copies", "windows", "patches"]
 
 
 class Dim(NamedTuple):
@@ -42,7 +43,7 @@ class PosedDim(NamedTuple):
     """Position j reads `taps` pixels from j * step - reach on.
 
     Its phase r is the output j * period + r - shift. Cell i of the input holds `cell` pixels from
-    i * advance - lead on, with zeros for those outside.
+    i * advance - lead on, with zeros for those outside. In both, the pixels are `gap` apart.
     """
 
     period: int
@@ -54,6 +55,7 @@ class PosedDim(NamedTuple):
     cell: int = 1
     advance: int = 1
     lead: int = 0
+    gap: int = 1
 
     @property
     def kernel(self) -> int:
@@ -90,12 +92,13 @@ def pose_dim(dim: Dim, transposed: bool, fold: int = 1, form: Form = "pixels") -
         period, step, shift, reach = fold, fold * dim.stride, 0, dim.padding
         last = (fold - 1) * dim.stride + span - dim.padding
 
-    if form in ("copies", "windows"):
-        positions, taps = _ceil_div(dim.output + shift, period), reach + last + 1
+    if form in ("copies", "windows", "patches"):
+        gap = dim.dilation if form == "patches" and period == 1 else 1
+        positions, taps = _ceil_div(dim.output + shift, period), (reach + last) // gap + 1
         cell = step if form == "copies" else taps
         kernel = _ceil_div(taps, cell)
         cells = positions + kernel - 1
-        return PosedDim(period, shift, step, reach, kernel * cell, cells, cell, step, reach)
+        return PosedDim(period, shift, step, reach, kernel * cell, cells, cell, step, reach, gap)
 
     cell = step if form == "cells" else 1
     reach = _ceil_div(reach, cell) * cell

@@ -18,7 +18,7 @@ pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
   const int in = split(channel, pose.inputs), out = split(rest, pose.outputs);
   for (int axis = 2; axis >= 0; --axis) {
     const Dim& d = pose.dim[axis];
-    const int pixel = at[axis] * d.cell + split(channel, d.cell) - d.reach;
+    const int pixel = (at[axis] * d.cell + split(channel, d.cell)) * d.gap - d.reach;
     pose.taps(axis, split(rest, d.period) - d.shift, pixel, first[axis], last[axis]);
   }
   float sum = 0;
@@ -33,28 +33,33 @@ pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
   posed.data[element] = T(sum);
 }
 
-// The way back, for a conv that is not transposed: a tap's gradient is the sum of its copies', one
-// in each phase. One thread for each element of `given`, which is dense in channels_last.
+// The way back: a tap's gradient is the sum of its copies', at most one in each phase. One thread for
+// each element of `given`, which is dense in channels_last.
 template <class T>
 __global__ void __launch_bounds__(BLOCK) pose_weight_backward(Image<const T> posed, Image<T> given, Pose pose) {
   const unsigned element = blockIdx.x * BLOCK + threadIdx.x;
   if (element >= given.size()) return;
-  unsigned out = element;
-  const int in = split(out, pose.inputs);
+  unsigned row = element;
+  const int column = split(row, given.shape[1]);
   int taps[3];
-  for (int axis = 2; axis >= 0; --axis) taps[axis] = split(out, pose.dim[axis].kernel);
+  for (int axis = 2; axis >= 0; --axis) taps[axis] = split(row, pose.dim[axis].kernel);
+  const int in = pose.transposed ? int(row) : column, out = pose.transposed ? column : int(row);
   const int phases = int(posed.shape[0]) / pose.outputs;
   float sum = 0;
   for (int phase = 0; phase < phases; ++phase) {
     int rest = phase, channel = in, width = pose.inputs, at[3];
+    bool has_copy = true;
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) {
       const Dim& d = pose.dim[axis];
-      at[axis] = split(rest, d.period) * d.stride + taps[axis] * d.dilation - d.padding + d.reach;
+      const int output = split(rest, d.period) - d.shift, along = taps[axis] * d.dilation - d.padding;
+      if (pose.transposed) has_copy &= (output - along) % d.stride == 0;
+      at[axis] = d.reach + (pose.transposed ? (output - along) / d.stride : output * d.stride + along);
+      if (d.gap > 1) at[axis] /= d.gap;
       channel += split(at[axis], d.cell) * width;
       width *= d.cell;
     }
-    sum += float(posed(phase * pose.outputs + out, channel, at[0], at[1], at[2]));
+    if (has_copy) sum += float(posed(phase * pose.outputs + out, channel, at[0], at[1], at[2]));
   }
   given.data[element] = T(sum);
 }
@@ -77,32 +82,34 @@ merge_weight(Image<const W> given, Image<T> merged, int* flag, Pose pose) {
 }
 
 // Fills `cells`, which is dense in channels_last, from x in any layout. Threads along x take a
-// cell's packs, and those along y its neighbours in a plane. PACKED says that x's own channels lie
-// in aligned packs.
+// cell's packs, as do blocks along y, and threads along y take its neighbours in a plane. PACKED says
+// that x's own channels lie in aligned packs.
 template <class X, class T, bool PACKED>
 __global__ void __launch_bounds__(BLOCK)
 pose_input(Image<const X> x, Image<T> cells, Pose pose, unsigned blocks_per_plane) {
   constexpr int PACK = ck::FULL_PACK<T>, RUN = PACKED ? PACK : 1;
   const Dim &depth = pose.dim[0], &height = pose.dim[1], &width = pose.dim[2];
+  unsigned layer = (blockIdx.y * blockDim.x + threadIdx.x) * PACK;
+  if (layer >= cells.shape[1]) return;
   unsigned plane = blockIdx.x;
   const unsigned first = split(plane, blocks_per_plane) * blockDim.y * CELLS_PER_THREAD + threadIdx.y;
   const unsigned in_plane = unsigned(cells.shape[3]) * width.cells;
-  T* to = cells.data + i64(plane) * in_plane * cells.shape[1] + threadIdx.x * PACK;
+  T* to = cells.data + i64(plane) * in_plane * cells.shape[1] + layer;
   const int first_slice = split(plane, depth.cells) * depth.advance - depth.lead;
 
   // A thread keeps its channels, so it places them within a cell only once.
-  unsigned layer = threadIdx.x * PACK;
   int channel = split(layer, pose.inputs), column = split(layer, width.cell);
   int line = split(layer, height.cell);
   i64 offsets[PACK / RUN];
   int lines[PACK / RUN], columns[PACK / RUN];  // Far outside the row for a run of zeros.
 #pragma unroll
   for (int run = 0; run < PACK / RUN; ++run) {
-    const int slice = first_slice + int(layer);
+    const int slice = first_slice + int(layer) * depth.gap;
     const bool is_data = layer < depth.cell && slice >= 0 && slice < depth.input;
-    offsets[run] = channel * x.stride[1] + slice * x.stride[2] + line * x.stride[3] + column * x.stride[4];
-    lines[run] = line;
-    columns[run] = is_data ? column : 1 << 30;
+    const int down = line * height.gap, across = column * width.gap;
+    offsets[run] = channel * x.stride[1] + slice * x.stride[2] + down * x.stride[3] + across * x.stride[4];
+    lines[run] = down;
+    columns[run] = is_data ? across : 1 << 30;
     if (++channel == pose.inputs) channel = 0, ++column;
     if (column == width.cell) column = 0, ++line;
     if (line == height.cell) line = 0, ++layer;

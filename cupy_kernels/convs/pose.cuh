@@ -20,7 +20,7 @@ template <class Index> __device__ __forceinline__ int split(Index& number, i64 s
 // The fields of dims.py's Dim, then those of its PosedDim.
 struct Dim {
   int input, output, kernel, stride, padding, dilation, repeat;
-  int period, shift, step, reach, taps, cells, cell, advance, lead;
+  int period, shift, step, reach, taps, cells, cell, advance, lead, gap;
 };
 
 struct Pose {

@@ -17,7 +17,11 @@ SOURCE = Path(__file__).with_suffix(".cu")
 BLOCK = 256
 _CELLS_PER_THREAD = 8
 _MENDING_BLOCKS_PER_MULTIPROCESSOR = 4
+_MOST_BLOCKS_ALONG_Y = 65535
 _MOST_INDICES = 2**29  # Within a plane or a weight, the kernels count in 32 bits.
+
+# These forms give one to the other dims too.
+_OUTER_FORMS: dict[str, Form] = {"blocks": "copies", "patches": "patches"}
 
 
 class Problem(NamedTuple):
@@ -120,9 +124,10 @@ class Summed(Posing):
 class Pose(Posing):
     """`problem`, which has one group, as a plain conv whose width has `form` and `fold`.
 
-    The form "blocks" gives "copies" to every dim, which is space-to-depth. With `flat`, the depth
-    goes into the channels. The height, and a depth that does not, are folded by `rows`. Channels
-    are padded to 16 bytes, without which cuDNN pads them itself or leaves the tensor cores out.
+    The form "blocks" gives "copies" to every dim, which is space-to-depth, and "patches" goes to
+    every dim too, which leaves a 1x1 conv. With `flat`, the depth goes into the channels. The
+    height, and a depth that does not, are folded by `rows`. Channels are padded to 16 bytes,
+    without which cuDNN pads them itself or leaves the tensor cores out.
 
     Attributes:
         copies: whether the input goes through ``pose_input``. If not, it is a view.
@@ -142,7 +147,7 @@ class Pose(Posing):
     ) -> None:
         self.problem, self.flat = problem, flat
         (depth, height, width), transposed = problem.dims, problem.transposed
-        others: Form = "copies" if form == "blocks" else "pixels"
+        others = _OUTER_FORMS.get(form, "pixels")
         step = pose_dim(width, transposed, fold).step
         is_no_view = flat or width.input % step or step * problem.inputs % self.pack
         if form == "blocks" or (form == "cells" and is_no_view):
@@ -157,7 +162,7 @@ class Pose(Posing):
         used = problem.inputs * math.prod(dim.cell for dim in self.dims)
         inputs = -(-used // self.pack) * self.pack
         outputs = problem.outputs * math.prod(dim.period for dim in self.dims)
-        self.copies = flat or form in ("copies", "windows") or inputs != used
+        self.copies = flat or form not in ("pixels", "cells") or inputs != used
         self.input_shape = (problem.batch, inputs, *(dim.cells for dim in self.dims))
         self.weight_shape = (outputs, inputs, *(dim.kernel for dim in self.dims))
         self.result_shape = (problem.batch, outputs, *(dim.positions for dim in self.dims))
@@ -168,24 +173,30 @@ class Pose(Posing):
 
     @property
     def fits(self) -> bool:
-        """Whether the kernels can index it, and a block can hold a cell."""
-        is_narrow = not self.copies or self.input_shape[1] <= BLOCK * self.pack
+        """Whether the kernels can index it."""
+        is_narrow = self.input_shape[1] <= _MOST_BLOCKS_ALONG_Y * BLOCK * self.pack
         return is_narrow and math.prod(self.input_shape[3:]) < _MOST_INDICES and super().fits
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the result holds the given conv's outputs and no others."""
+        pairs = zip(self.problem.dims, self.dims, strict=True)
+        return all(not d.shift and d.positions * d.period == g.output for g, d in pairs)
 
     @property
     def is_a_view(self) -> bool:
         """Whether the result lies in memory just as the given conv's does in channels_last."""
-        pairs = list(zip(self.problem.dims, self.dims, strict=True))
-        is_whole = all(not d.shift and d.positions * d.period == g.output for g, d in pairs)
-        return is_whole and self.dims[0].period == self.dims[1].period == 1
+        return self.is_whole and self.dims[0].period == self.dims[1].period == 1
 
     def input_plan(self, x_dtype: str, packed: bool) -> tuple[Plan, int]:
         """Plan ``pose_input``, and count its blocks for each plane."""
         batch, channels, depth, height, width = self.input_shape
-        block = (channels // self.pack, BLOCK * self.pack // channels)
+        parts = -(-channels // (BLOCK * self.pack))
+        packs = -(-channels // (parts * self.pack))
+        block = (packs, BLOCK // packs)
         per_plane = -(-height * width // (block[1] * _CELLS_PER_THREAD))
         kernel = kernel_of(SOURCE, "pose_input", x_dtype, self.problem.dtype, str(packed).lower())
-        return Plan(kernel, batch * depth * per_plane, block), per_plane
+        return Plan(kernel, (batch * depth * per_plane, parts), block), per_plane
 
     def weight_backward_plan(self) -> Plan:
         """Plan ``pose_weight_backward``."""

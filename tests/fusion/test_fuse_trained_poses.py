@@ -47,6 +47,7 @@ def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
             Variant(rng.choice(FORMS), rng.choice(FOLDS[:2]), rng.random() < 0.5, rows=rows)
             for rows in rng.choices([1, 1, 2], k=3)
         ]
+        variants[2] = rng.choice(variants[1:])._replace(exchanged=rng.random() < 0.5)
         if groups > 1:
             variants = [Variant(merge=rng.choice([1, 2, 3, 6])) for _ in "fdw"]
         choice = Choice(variants[0], "whole", *variants[1:])
@@ -62,6 +63,51 @@ def test_any_conv_in_any_poses(groups, device, planning_only, monkeypatch):
             assert found[2].is_contiguous()
             launched |= names(launches)
     assert ("pose_weight_backward" if groups == 1 else "merge_weight") in launched
+
+
+@pytest.mark.parametrize(
+    "variant", [Variant("windows", 4), Variant("pixels", 2, rows=2, exchanged=True)]
+)
+def test_an_infinity_spoils_only_the_taps_that_meet_it(variant, device, planning_only, monkeypatch):
+    """These poses pad the output's gradient, or the input, with zeros that torch does not have."""
+    choose_by(monkeypatch, lambda region: Choice(weight=variant))
+    layer = with_exact_numbers(nn.Conv2d(2, 2, 3))
+    x, grad = torch.empty(2, 2, 4, 5).random_(1, 4), torch.empty(2, 2, 2, 3).random_(1, 3)
+    x[1, 0, -1, -1] = torch.inf
+    expected = results(in_float64(layer), x.double(), grad)[2]
+    found = results(layer, x.to(device), grad, models.fuse(layer.to(device)))[2]
+    assert_exact(found, expected, "the weight gradient")
+
+
+def test_the_patches_of_a_dilated_conv_serve_both_gradients(device, planning_only, monkeypatch):
+    """A cell has more channels than a block has threads for."""
+    patches = Variant("patches")
+    choose_by(monkeypatch, lambda _: Choice(data=patches, weight=patches._replace(exchanged=True)))
+    layer = with_exact_numbers(nn.Conv2d(2, 116, 3, padding=(3, 2), dilation=(3, 2)))
+    x, grad = torch.empty(1, 2, 4, 3).random_(-3, 4), torch.empty(1, 116, 4, 3).random_(-2, 3)
+    expected = results(in_float64(layer), x.double(), grad)
+    with bridge.trace() as launches:
+        found = results(layer, x.to(device), grad, models.fuse(layer.to(device)))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_exact(ours, theirs, str(layer))
+    assert sum("pose_input" in launch.name for launch in launches) == 1
+
+
+@pytest.mark.parametrize("stride", [pytest.param(1, marks=gpu), 2], ids=["gaps", "phases"])
+def test_a_chain_reads_the_posed_result(stride, device, monkeypatch):
+    choose_by(monkeypatch, lambda region: Choice(Variant("cells", 2)))
+    layers = nn.ConvTranspose2d(4, 4, 3, stride, 1), nn.Tanh(), nn.AvgPool2d(2)
+    module, x = nn.Sequential(*layers).to(device), channels_last(randn(2, 4, 3, 5, device=device))
+    with bridge.trace() as launches:
+        fused = check_fused(module, x.requires_grad_(), grad=True)
+    assert "pose_weight" in names(launches) and "chain_map_copy" not in names(launches)
+
+    def second_derivatives(call, x):
+        (first,) = torch.autograd.grad(call(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), [x, *call.parameters()])
+
+    exact = second_derivatives(in_float64(module).to(device), x.double())
+    bridge.check_tensors(second_derivatives(fused, x), exact, second_derivatives(module, x))
 
 
 def test_a_grouped_transposed_pass_as_a_plain_conv(device, planning_only, monkeypatch):

@@ -18,12 +18,14 @@ import models
 from benchmarks.networks import UNet, resnet
 from bridge import internals, winners
 from bridge.fuser.convs import autotune, conditions, race, tuning
+from bridge.fuser.convs.autotune import Outcome
+from bridge.fuser.convs.choices import Choice
 from bridge.fuser.convs.conv import Conv, EagerConv, MatmulConv
 from bridge.fuser.convs.fused import FusedConv
-from bridge.fuser.convs.gradients import PosedGradient
-from bridge.fuser.convs.posed import MergedConv, PosedConv
+from bridge.fuser.convs.posed import Cells, MergedConv, PosedConv
 from bridge.fuser.convs.upsampled import Upsampled
 from bridge.fuser.convs.variants import EAGER, Variant
+from bridge.fuser.convs.weight_gradients import PosedGradient
 
 gpu = pytest.mark.gpu
 
@@ -283,6 +285,25 @@ def test_each_pass_of_training_has_its_own_winner(clock, tunings, caplog):
     assert "other values" not in caplog.text
 
 
+def test_gradients_that_share_a_copy_pay_for_it_once(clock, tunings):
+    """Apart, each is slower in any pose than as usual."""
+
+    def cost(steps):
+        function = steps[0].function
+        is_posed = isinstance(function, PosedConv | PosedGradient)
+        if isinstance(function, Conv) and function.contiguous:
+            return 1000
+        return 60 if isinstance(function, Cells) else 120 if is_posed else 100
+
+    clock.cost = cost
+    layer, x = nn.ConvTranspose1d(200, 3, 3, 2).to(PLACE), randn(1, 200, 4, requires_grad=True)
+    y = models.fuse(layer)(x)
+    with bridge.trace() as launches:
+        y.sum().backward()
+    assert tunings[0].choice.data == tunings[0].choice.weight != Variant()
+    assert sum("pose_input" in launch.name for launch in launches) == 1
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_an_upsampling_is_raced(trains, clock, tunings, caplog):
     module = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 300, 3, padding=1)).to(PLACE)
@@ -319,6 +340,21 @@ def test_a_budget_goes_to_the_most_promising_convs_and_equal_ones_count_once(
     with torch.no_grad():
         assert all("matmul" in line for line in steps(module, x)[1])
     assert len(tunings) == 2 + 5
+
+
+def test_slow_compiling_leaves_time_for_the_most_promising_convs(clock, tunings, monkeypatch):
+    def compile_slowly(steps, given):
+        clock.seconds += 0.5
+
+    convs = [nn.Conv2d(width, width + 1, 1, bias=False) for width in range(290, 310)]
+    module = nn.Sequential(*(each for conv in convs for each in (conv, nn.Tanh()))).to(PLACE)
+    monkeypatch.setattr(tuning, "BUDGET_SECONDS", 15.0)
+    monkeypatch.setattr(autotune, "promising_variants", lambda *_: [Variant(), Variant("matmul")])
+    monkeypatch.setattr(autotune, "compile_ahead", compile_slowly)
+    monkeypatch.setattr(autotune.ConvTuner, "decide", lambda _: Outcome(Choice(), 1.0, 1.0, True))
+    with torch.no_grad():
+        models.explain(module, channels_last(randn(1, 290, 2, 2)))
+    assert 5 <= len(tunings) < len(convs)
 
 
 def test_one_budget_serves_all_plans_of_a_call(clock, tunings, monkeypatch):

@@ -6,11 +6,12 @@ from unittest import mock
 import torch
 
 from bridge.fuser.convs.conv import Conv, Geometry
+from bridge.fuser.convs.flipped import FlippedConv
 from bridge.fuser.convs.fused import FoldWeights, FusedConv
-from bridge.fuser.convs.gradients import PosedGradient
 from bridge.fuser.convs.posed import MergedConv, PosedConv
 from bridge.fuser.convs.rewrite import upsampling_pose
 from bridge.fuser.convs.upsampled import Upsampled
+from bridge.fuser.convs.weight_gradients import PosedGradient
 from bridge.fuser.lower.lazy import dtype_name
 from bridge.ops.chain import Executor
 from cupy_kernels.convs.epilogue import Folding
@@ -69,14 +70,21 @@ def merged(transposed, shape, settings, dtype, device):
         MergedConv(conv, Merge(conv.problem, 3))(x, weight).cpu()
 
 
-def weight_gradient(shape, settings, way, dtype, device):
-    conv, x, _ = _conv(False, shape, settings, "nhwc", dtype, device)
+def flipped(shape, settings, dtype, device):
+    conv, x, weight = _conv(True, shape, settings, "nhwc", dtype, device, groups=2)
+    weight[0, 0] = torch.inf
+    with mock.patch.object(Conv, "__call__", lambda _, *given: _spoiled(conv.output_shape, *given)):
+        FlippedConv(conv)(x, weight).cpu()
+
+
+def weight_gradient(transposed, shape, settings, way, dtype, device):
+    conv, x, _ = _conv(transposed, shape, settings, "nhwc", dtype, device)
     grad = draw(conv.output_shape, device, dtype, True).detach()
 
     def instead_of_cudnn(geometry, cells, folded, posed_shape):
         return _spoiled(posed_shape, cells, folded)
 
-    with mock.patch("bridge.fuser.convs.gradients.weight_gradient", instead_of_cudnn):
+    with mock.patch("bridge.fuser.convs.weight_gradients.weight_gradient", instead_of_cudnn):
         PosedGradient(conv, Pose(conv.problem, *way))(x, grad).cpu()
 
 
@@ -123,7 +131,9 @@ _ROWS = [
 _OTHERS = [
     (merged, False, (2, 12, 5, 7), (3, 2, 1), FLOAT),
     (merged, True, (2, 6, 2, 3, 4), (2, 2, 0), BFLOAT),
-    (weight_gradient, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
+    (flipped, (2, 8, 3, 5), (3, 2, 1), BFLOAT),
+    (weight_gradient, False, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
+    (weight_gradient, True, (1, 1, 3, 3), (2, 1, 0), ("patches", 2, False, 2), FLOAT),
     (upsampled, (2, 3, 6, 12), FLOAT),
     (epilogue, (2, 8, 5, 7), (3, 1, 1), 1, BFLOAT),
     (epilogue, (2, 6, 5, 7), (2, 2, 0), 3, FLOAT),

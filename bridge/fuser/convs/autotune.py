@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from .choices import FINISHES, Choice, LayoutTimes, finished
 from .conditions import Conditions
 from .conv import Conv, gradients
 from .fused import FusedConv
-from .gradients import GRAD, RESULT, WEIGHT, Passes, X, trained_repeats
+from .gradients import CELLS, GRAD, RESULT, WEIGHT, Passes, X, can_read_posed, trained_repeats
 from .race import Race, is_out_of_memory
 from .region import ConvRegion, chain_of, reads_channels_last
 from .slicing import exceeds_eager
@@ -31,6 +31,7 @@ _POSE_MARGIN, _MEMORY_MARGIN = 0.02, 0.01
 _SAVES_MEMORY = ("in place", "halves")
 
 Entrants = dict[Any, list[Step]]
+Times = Mapping[Any, float]
 Form = tuple[Shape, Shape, torch.dtype]
 
 
@@ -59,7 +60,7 @@ class ConvTuner:
         if conditions.needs is None:
             self._entrants = {"": self._choices(map(Choice, promising_variants(region, matmul)))}
             return
-        passes = Passes(conv)
+        self._passes = passes = Passes(conv)
         self._entrants = {
             name: self._started({v: passes.steps(name, v) for v in passes.variants(name, matmul)})
             for name in ("forward", *itertools.compress(("data", "weight"), conditions.needs))
@@ -109,18 +110,41 @@ class ConvTuner:
     def _decide_passes(self) -> Outcome | None:
         """Each pass has a race of its own."""
         inputs = _random(_pass_forms(self.region.conv, channels_last), self.region.conv)
-        winners, best, usual = dict.fromkeys(("data", "weight"), Variant()), 0.0, 0.0
+        winners, times = dict.fromkeys(("data", "weight"), Variant()), {}
         for name, entrants in self._entrants.items():
             race = self._race(name, inputs, (X, GRAD) if name == "weight" else (WEIGHT,), (RESULT,))
-            self._enter(race, entrants)
+            self._enter(race, entrants, timed=self._timed(name))
             if Variant() not in race.times:
                 return None
             winners[name] = _best({Choice(v): time for v, time in race.times.items()}).variant
-            best, usual = best + race.times[winners[name]], usual + race.times[Variant()]
+            times[name] = race.times
+        usual = sum(each[Variant()] for each in times.values())
+        best = sum(each[winners[name]] for name, each in times.items())
+        if times.keys() >= {"data", "weight"}:
+            apart = sum(times[name][winners[name]] for name in ("data", "weight"))
+            for time, data, weight in self._sharing(inputs, times["data"], times["weight"], apart):
+                if time < apart:
+                    best, apart = best - apart + time, time
+                    winners |= {"data": data, "weight": weight}
         if (repeats := trained_repeats(self.region)) and (time := self._upsampled(repeats)) < best:
             return Outcome(Choice(UPSAMPLING), time, usual, True)
         choice = Choice(winners["forward"], data=winners["data"], weight=winners["weight"])
         return Outcome(choice, best, usual, True)
+
+    def _timed(self, name: str) -> int | None:
+        """How many of a pass's steps count. A chain reads the output where a pose leaves it."""
+        return 1 if name == "forward" and can_read_posed(self.region) else None
+
+    def _sharing(
+        self, inputs: Mapping[int, Tensor], of_data: Times, of_weight: Times, apart: float
+    ) -> Iterator[tuple[float, Variant, Variant]]:
+        """The time of both gradients, for variants that share their copy and might beat `apart`."""
+        for data, time in of_data.items():
+            weight, copy = self._passes.sharing(data) or (None, None)
+            if weight in of_weight and copy and max(time, of_weight[weight]) < apart:
+                race = self._race("shared", inputs, (), (CELLS,))
+                self._enter(race, {data: [copy]}, checked=False)
+                yield time + of_weight[weight] - race.times.get(data, 0.0), data, weight
 
     def _upsampled(self, repeats: Shape) -> float:
         """The time of all passes with the upsampling folded in; infinite if one cannot be had."""
@@ -139,7 +163,8 @@ class ConvTuner:
         for name in self._entrants:
             race = self._race(name, inputs, (X,) if name == "weight" else (WEIGHT,), (RESULT,))
             reference = [Step(plain[name], (GRAD, X, WEIGHT), RESULT)]
-            self._enter(race, {"repeated pixels": reference, UPSAMPLING: folded[name]})
+            entrants = {"repeated pixels": reference, UPSAMPLING: folded[name]}
+            self._enter(race, entrants, timed=self._timed(name))
             total += race.times.get(UPSAMPLING, math.inf)
         return total
 
@@ -176,8 +201,10 @@ class ConvTuner:
         title, dtype = f"{self._title} {name}".strip(), self.region.conv.dtype
         return Race(title, inputs, operands, results, dtype, self._conditions)
 
-    def _enter(self, race: Race, entrants: Entrants, checked: bool = True) -> None:
-        race.enter(entrants, checked)
+    def _enter(
+        self, race: Race, entrants: Entrants, checked: bool = True, timed: int | None = None
+    ) -> None:
+        race.enter(entrants, checked, timed)
         self._is_complete &= race.is_complete
 
     def _choices(self, choices: Iterable[Choice]) -> Entrants:
@@ -198,7 +225,7 @@ class ConvTuner:
         return entrants
 
 
-def _best(times: Mapping[Any, float]) -> Choice:
+def _best(times: Times) -> Choice:
     def score(choice: Choice) -> float:
         plain = EAGER if Choice(EAGER) in times else Variant()
         margin = _POSE_MARGIN * (choice.variant != plain)

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from bridge.internals import is_batched, plain_apply, without_autocast
-from bridge.launch import run, strided
 from bridge.modes import emulate_if_cpu
-from cupy_kernels.convs.pose import Merge, Pose
-from cupy_kernels.reductions.ir.nodes import Shape
-from cupy_kernels.runtime.background import finish_compiling
+from bridge.ops.chain import Executor
+from cupy_kernels.convs.weight_gradient import has_weight_gradient
+from cupy_kernels.reductions.ir.nodes import Node, Shape
 
 from ..lower.layout import channels_last
 from ..lower.lazy import dtype_name
-from ..steps import Step, compile_ahead, freeing, run_steps
+from ..steps import Step, compile_ahead, executor_of, freeing, run_steps
 from .choices import Choice
 from .conditions import is_capturing, may_pose
-from .conv import Conv, Geometry, gradients, in_channels_last, rows_of, weight_gradient
-from .posed import Cells, Launching, in_5d, merged
-from .region import ConvRegion, alone, repeats_of
+from .conv import Conv, gradients, in_channels_last
+from .posed import Launching, PosedConv
+from .region import ConvRegion, alone, chain_of, is_channels_last, repeats_of, substituted
 from .rewrite import (
     before_upsampling,
     in_words,
@@ -34,10 +33,11 @@ from .rewrite import (
     with_function,
 )
 from .upsampled import Upsampled
-from .variants import EAGER, UPSAMPLING, Variant, can_merge, promising_variants
+from .variants import EAGER, UPSAMPLING, Variant, pass_variants, weight_variants
+from .weight_gradients import cells_of, weight_gradient_in
 
 # The registers of every pass.
-X, WEIGHT, RESULT, GRAD = range(4)
+X, WEIGHT, RESULT, GRAD, CELLS = range(5)
 
 
 class Passes:
@@ -59,7 +59,7 @@ class Passes:
         )
         self._adjoint = _adjoint(conv)
         # A transposed conv has the weight gradient of its adjoint, with the operands exchanged.
-        self._plain = self._adjoint if geometry.transposed else conv
+        self._plain_and_transposed = (conv, self._adjoint)[:: -1 if geometry.transposed else 1]
         self._registers = itertools.count(-1, -1)
 
     @staticmethod
@@ -71,11 +71,10 @@ class Passes:
 
     def variants(self, name: str, matmul: bool) -> list[Variant]:
         """Those that are worth measuring for "forward", "data" or "weight", the usual one first."""
-        conv = {"forward": self.conv, "data": self._adjoint, "weight": self._plain}[name]
-        found = promising_variants(alone(conv, name), matmul)
         if name == "weight":
-            return [found[0], *(each for each in found[1:] if self._weight_gradient(each))]
-        return found
+            plain, transposed = self._plain_and_transposed
+            return weight_variants(plain, transposed.problem, matmul)
+        return pass_variants(self.conv if name == "forward" else self._adjoint, matmul)
 
     def steps(self, name: str, variant: Variant) -> list[Step]:
         """They leave the pass's result in `RESULT`."""
@@ -84,15 +83,33 @@ class Passes:
         if name == "data" and variant != Variant():
             region = ConvRegion(None, Step(self._adjoint, (GRAD, WEIGHT), RESULT), None, False)
             return steps_of(region, variant, self._registers)
-        if name == "weight" and (function := self._weight_gradient(variant)):
-            reads = (GRAD, X) if self.conv.geometry.transposed else (X, GRAD)
-            return [Step(function, reads, RESULT)]
+        conv = self._plain_and_transposed[variant.exchanged]
+        if name == "weight" and (function := weight_gradient_in(conv, variant)):
+            return [Step(function, (X, GRAD) if conv is self.conv else (GRAD, X), RESULT)]
         needs, geometry = (name == "data", name == "weight"), self.conv.geometry
 
         def usual(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
             return gradients(geometry, grad, x, weight, needs)[needs[1]]
 
         return [Step(usual, (GRAD, X, WEIGHT), RESULT)]
+
+    def sharing(self, data: Variant) -> tuple[Variant, Step] | None:
+        """The weight gradient's variant that copies `GRAD` as `data` does, and that copy."""
+        pose = pose_of(self._adjoint, data)
+        if not (pose and pose.copies and has_weight_gradient(pose)):
+            return None
+        weight = data._replace(exchanged=self._adjoint.geometry.transposed)
+        return weight, Step(cells_of(self._adjoint, pose), (GRAD,), CELLS)
+
+    def chosen(self, choice: Choice) -> dict[str, list[Step]]:
+        """The steps of all three, and as "shared" those that come before both gradients."""
+        variants = {"forward": choice.variant, "data": choice.data, "weight": choice.weight}
+        steps = {name: self.steps(name, variant) for name, variant in variants.items()}
+        if (sharing := self.sharing(choice.data)) and sharing[0] == choice.weight:
+            for each in (steps["data"], steps["weight"]):
+                each[0] = each[0]._replace(reads=(*each[0].reads, CELLS))
+            steps["shared"] = [sharing[1]]
+        return steps
 
     def with_upsampling(self, upsampled: Upsampled) -> dict[str, list[Step]]:
         """The steps of all three, where `X` has the pixels before they are repeated."""
@@ -102,16 +119,6 @@ class Passes:
             "data": [Step(upsampled, (GRAD, X, WEIGHT), RESULT)],
             "weight": [Step(upsampled.weight_gradient, (X, GRAD), RESULT)],
         }
-
-    def _weight_gradient(self, variant: Variant) -> Callable[[Tensor, Tensor], Tensor] | None:
-        conv = self._plain
-        if variant.form == "matmul" and conv.is_pointwise:
-            return lambda x, grad: _matmul_gradient(conv, x, grad)
-        if variant.merge > 1 and can_merge(conv.problem, variant.merge):
-            wider = merged(conv, Merge(conv.problem, variant.merge))
-            return lambda x, grad: _merged_gradient(wider, variant.merge, x, grad)
-        pose = pose_of(conv, variant)
-        return PosedGradient(conv, pose) if pose and pose.is_a_view else None
 
 
 def _adjoint(conv: Conv) -> Conv:
@@ -126,49 +133,19 @@ def _adjoint(conv: Conv) -> Conv:
     return dataclasses.replace(conv, geometry=geometry, shape=conv.output_shape)
 
 
-def _matmul_gradient(conv: Conv, x: Tensor, grad: Tensor) -> Tensor:
-    product = torch.mm(rows_of(grad).T, rows_of(x, conv.geometry.stride))
-    return product.as_strided(conv.weight_shape, conv.weight_strides)
-
-
-def _merged_gradient(wider: Conv, count: int, x: Tensor, grad: Tensor) -> Tensor:
-    """The blocks on the diagonal. No zero was multiplied for them, so nothing needs mending."""
-    whole = weight_gradient(wider.geometry, x, grad, wider.weight_shape).movedim(1, -1)
-    blocks = whole.unflatten(0, (wider.geometry.groups, count, -1)).unflatten(-1, (count, -1))
-    diagonal = blocks.diagonal(dim1=1, dim2=-2).movedim(-1, 1)
-    return diagonal.contiguous().flatten(0, 2).movedim(-1, 1)
-
-
-class PosedGradient(Launching):
-    """The weight gradient of a conv that is not transposed, from that of its posed weight."""
-
-    def __init__(self, conv: Conv, pose: Pose) -> None:
-        super().__init__(conv)
-        self._pose, self._plan = pose, pose.weight_backward_plan()
-        self._cells = Cells(conv, pose, dtype_name(conv.dtype), channels_last(conv.shape))
-        stride, padding = map(tuple, self._cells.settings)
-        rank = len(stride)
-        self._geometry = Geometry(stride, padding, (1,) * rank, False, (0,) * rank, 1)
-        self.kernels = [*self._cells.kernels, self._plan.kernel]
-
-    def __call__(self, x: Tensor, grad: Tensor) -> Tensor:
-        finish_compiling(self.kernels, self._card)
-        pose, cells = self._pose, self._cells
-        folded = grad.as_strided(*cells.for_torch(pose.result_shape))
-        shape, _ = cells.for_torch(pose.weight_shape)
-        posed = weight_gradient(self._geometry, cells(x), folded, shape)
-        gradient = self._empty(self.conv.weight_shape)
-        run(self._plan, strided(posed.view(pose.weight_shape)), in_5d(gradient), pose.struct)
-        return gradient
-
-
 class TrainedConv(Launching):
     """`conv` as one autograd node, which keeps what torch's own does.
 
     With `repeats`, it takes the input before a nearest upsampling by these factors.
+
+    Attributes:
+        posed: if it `may_stay_posed` and does, what gives the result.
+        stand_in: if that has phases, the shape of a second result. See `_reading_posed`.
     """
 
-    def __init__(self, conv: Conv, choice: Choice, repeats: Shape = ()) -> None:
+    def __init__(
+        self, conv: Conv, choice: Choice, repeats: Shape = (), may_stay_posed: bool = False
+    ) -> None:
         super().__init__(conv)
         passes = Passes(conv)
         self.plain_gradients: Callable[..., list[Tensor | None]]
@@ -179,17 +156,21 @@ class TrainedConv(Launching):
         else:
             self.plain_gradients = functools.partial(gradients, passes.conv.geometry)
             self.is_posed = choice.data != Variant(), choice.weight != Variant()
-            variants = {"forward": choice.variant, "data": choice.data, "weight": choice.weight}
-            steps = {name: passes.steps(name, variant) for name, variant in variants.items()}
+            steps = passes.chosen(choice)
+        first = steps["forward"][0]
+        self.posed: PosedConv | None = None
+        if may_stay_posed and isinstance(first.function, PosedConv):
+            self.posed, steps["forward"] = first.function, [first._replace(writes=RESULT)]
+        batch, channels, *space = conv.output_shape
+        self.stand_in: Shape = (batch, *space, channels) if self.posed and self.posed.phases else ()
         self.passes = {name: freeing(each, lambda r: r < 0) for name, each in steps.items()}
         self._steps = [step for steps in self.passes.values() for step in steps]
         functions: list[Any] = [step.function for step in self._steps]
         self.kernels = [k for f in functions if isinstance(f, Launching) for k in f.kernels]
 
-    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor) -> Any:
         weight = in_channels_last(self.conv.with_eager_gradient(weight).to(self.conv.dtype))
-        result: Tensor = _apply(self, x, weight)
-        return result
+        return _apply(self, x, weight)
 
     def prepare(self) -> None:
         compile_ahead(self._steps, {X: torch.empty(0, device=self.conv.device)})
@@ -204,17 +185,22 @@ class TrainedConv(Launching):
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, conv: TrainedConv, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, conv: TrainedConv, x: Tensor, weight: Tensor) -> Any:
         ctx.conv = conv
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
-        return conv.run("forward", {X: x, WEIGHT: weight})
+        result = conv.run("forward", {X: x, WEIGHT: weight})
+        if not conv.stand_in:
+            return result
+        ctx.mark_non_differentiable(result)
+        return result, result.new_full((), -0.0).expand(conv.stand_in).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (grad := grads[-1]) is None:
             return None, None, None
         conv, (x, weight), needs = ctx.conv, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        grad = grad.movedim(-1, 1) if conv.stand_in else grad
         is_posed = any(map(bool.__and__, needs, conv.is_posed))
         if not is_posed or torch.is_grad_enabled() or is_batched(grad) or not may_pose():
             return None, *conv.plain_gradients(grad, x, weight, needs)
@@ -222,6 +208,7 @@ class _Convolution(torch.autograd.Function):
         tensors = [in_channels_last(tensor.resolve_neg()) for tensor in (x, weight, grad)]
         registers = dict(zip((X, WEIGHT, GRAD), tensors, strict=True))
         with emulate_if_cpu(grad), without_autocast():
+            run_steps(conv.passes.get("shared", ()), registers)
             return None, *[
                 conv.run(name, registers) if need else None
                 for name, need in zip(("data", "weight"), needs, strict=True)
@@ -245,9 +232,68 @@ def trained_steps(region: ConvRegion, choice: Choice, registers: Iterator[int]) 
     if set(variants) == {Variant()} or not Passes.exist_for(conv):
         return region.steps
     if choice.variant == UPSAMPLING and (repeats := trained_repeats(region)):
-        function = TrainedConv(conv, choice, repeats)
-        return with_function(before_upsampling(region), function, "in channels_last")
+        function = TrainedConv(conv, choice, repeats, can_read_posed(region))
+        steps = with_function(before_upsampling(region), function, "in channels_last")
+        return _reading_posed(region, steps, function, registers)
     how = in_words(conv, choice.variant)
     for name, variant in zip(("data", "weight"), variants[1:], strict=True):
         how += f", its {name} gradient as {variant}" * (variant != Variant())
-    return with_function(region, TrainedConv(conv, choice), how)
+    function = TrainedConv(conv, choice, may_stay_posed=can_read_posed(region))
+    return _reading_posed(region, with_function(region, function, how), function, registers)
+
+
+def can_read_posed(region: ConvRegion) -> bool:
+    """Whether a chain follows that works in channels_last, in backward too.
+
+    It works in the layout of most of its bytes, and would otherwise read a posed result scattered.
+    """
+    if not (after := region.after):
+        return False
+    chain = chain_of(after)
+    tensors = [
+        *zip(chain.inputs, after.layouts, strict=True),
+        *((n, s) for n, _, s in chain.outputs),
+    ]
+    size = chain.inputs[region.place].numel
+    others = [
+        n.numel for n, s in tensors if 8 * n.numel > size and not is_channels_last(n.shape, s)
+    ]
+    return sum(others) <= size
+
+
+def _reading_posed(
+    region: ConvRegion, steps: list[Step], conv: TrainedConv, registers: Iterator[int]
+) -> list[Step]:
+    """The region's steps, whose last chain now reads the result where the pose leaves it.
+
+    A result with phases is not in the shape that its gradient needs. So the chain adds a stand-in
+    to it, which is -0.0 everywhere and takes no memory, and gives the gradient to that. With its
+    channels as the last dim, that gradient comes out in channels_last.
+    """
+    if not (posed := conv.posed):
+        return steps
+    *head, step, after = steps
+    place, layouts = region.place, list(after.layouts)
+    layouts[place] = posed.strides
+    if not posed.phases:
+        return [*head, step, after._replace(layouts=tuple(layouts))]
+
+    chain, dtype, rank = chain_of(after), dtype_name(posed.conv.dtype), len(posed.shape)
+    output, inputs = chain.inputs[place], list(chain.inputs)
+    inputs[place] = Node("input", (), posed.shape, dtype)
+    stand_in = Node("input", (), conv.stand_in, dtype)
+    interleaved = Node("interleave", (inputs[place],), output.shape, posed.phases)
+    terms = (
+        Node("detach", (interleaved,), output.shape),
+        Node("permute", (stand_in,), output.shape, (0, rank - 1, *range(1, rank - 1))),
+    )
+    total = Node("pointwise", terms, output.shape, "add")
+    assert isinstance(after.function, Executor)
+    chain = substituted(chain, [*inputs, stand_in], {output: total})
+    register = next(registers)
+    after = after._replace(
+        function=executor_of(chain, exposed=after.function.exposed),
+        reads=(*after.reads, register),
+        layouts=(*layouts, (0,) * rank),
+    )
+    return [*head, step._replace(writes=(*step.written, register)), after]

@@ -61,8 +61,13 @@ class Race:
         self._reference: list[tuple[Tensor, Tensor, float]] = []
         self._result_bytes = 0
 
-    def enter(self, entrants: Mapping[Hashable, Sequence[Step]], checked: bool = True) -> None:
-        """Check and time each. If the reference cannot run, no other does."""
+    def enter(
+        self,
+        entrants: Mapping[Hashable, Sequence[Step]],
+        checked: bool = True,
+        timed: int | None = None,
+    ) -> None:
+        """Check each, and time its first `timed` steps. If the reference cannot run, none does."""
         for name, steps in entrants.items():
             if self.times and now() > self._conditions.deadline:
                 self.is_complete = False
@@ -72,7 +77,7 @@ class Race:
                 if checked and not self._is_right(steps):
                     _log.warning("%s: %s gives other values, and is left out", self._title, name)
                     continue
-                self.times[name] = self._time(steps)
+                self.times[name] = self._time(steps[:timed])
                 _log.debug("%s: %s takes %.1f us", self._title, name, self.times[name])
             if not self.times:
                 return

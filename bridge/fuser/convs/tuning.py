@@ -29,6 +29,8 @@ LARGE_BYTES, LARGE_PRODUCTS = 2**26, 2**33
 _SMALLER_IN_A_NETWORK = 8
 # No entrant starts later than this into a call's measuring, so that the last ends within 30 s.
 BUDGET_SECONDS = 25.0
+# So many convs are measured before it is known how long their kernels take to compile.
+_FIRST_BATCH = 3
 # A card does about this many multiplications in the time that it moves a byte.
 _PRODUCTS_PER_BYTE = 100
 # How much more there is to gain from a conv that suits the tensor cores badly.
@@ -75,21 +77,31 @@ def choose_all(requests: Sequence[Request], budget: Budget) -> list[Choice | Non
 
 def _measure(requests: Sequence[Request], budget: Budget) -> list[Choice | None]:
     """The choices for as many as there is time for."""
-    deadline = now() + budget.seconds
-    chosen = []
+    began, deadline = now(), now() + budget.seconds
+    chosen: list[Choice | None] = []
     with tqdm(total=len(requests), desc="fuse: measuring convs", unit="conv", leave=False) as bar:
-        # Their kernels compile side by side, and are still planned when each conv's turn comes.
-        ahead = [ConvTuner(*request) for request in requests if now() < deadline]
-        for region, conditions in requests[: len(ahead)]:
-            if now() >= deadline:
-                break
-            chosen.append(choose(region, conditions._replace(deadline=deadline)))
-            bar.update()
+        while len(chosen) < len(requests) and now() < deadline:
+            batch = requests[len(chosen) :][: _batch_size(len(chosen), began, deadline)]
+            # Their kernels compile side by side, and are still planned when each conv's turn comes.
+            ahead = [ConvTuner(*request) for request in batch if now() < deadline]
+            for region, conditions in batch[: len(ahead)]:
+                if now() >= deadline:
+                    break
+                chosen.append(choose(region, conditions._replace(deadline=deadline)))
+                bar.update()
     torch.cuda.empty_cache()  # The losers' tensors are of sizes that nothing else needs.
     budget.seconds = deadline - now()
     if len(chosen) < len(requests):
         _log.info("no time was left to measure %d convs", len(requests) - len(chosen))
     return chosen
+
+
+def _batch_size(done: int, began: float, deadline: float) -> int:
+    """Timing waits for a batch's kernels, so it gets half of what is left at the pace so far."""
+    if not done:
+        return _FIRST_BATCH
+    seconds_each = max(now() - began, 1e-3) / done
+    return max(int((deadline - now()) / 2 / seconds_each), 1)
 
 
 def choose(region: ConvRegion, conditions: Conditions) -> Choice | None:
