@@ -1,4 +1,7 @@
-"""Launches cumsum and cumprod. The options are the dim, `reverse`, and a place in `DTYPES`."""
+"""Launches cumsum and cumprod. The options are the dim, `reverse`, and a place in `DTYPES`.
+
+A cumsum after zeros has their number in the place of `reverse`.
+"""
 
 import functools
 import math
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.launch import DTYPE_NAME, device_of, run
@@ -15,7 +19,7 @@ from cupy_kernels.reductions.scan import PACK, Scan, plan_scan
 # Exported programs hold places in this list.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
 
-Options = tuple[int, bool, int]
+Options = tuple[int, int, int]
 
 
 def _launch(
@@ -23,13 +27,17 @@ def _launch(
     x: Tensor,
     result: Tensor,
     dim: int,
-    reverse: bool,
+    reverse: int,
     mask: Tensor | None = None,
     masked: str = "MASK_INPUT",
     forward: Sequence[Tensor | None] = (None, None),
 ) -> None:
-    """`forward` holds the input and the result of the cumprod whose gradient this is."""
+    """`forward` holds the input and the result of the cumprod whose gradient this is.
+
+    Where the result is longer than x, it starts with zeros.
+    """
     shape = x.shape or (1,)
+    lead = (result.shape or (1,))[dim] - shape[dim]
     outer, length, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     lines = x.resolve_neg().reshape(outer, length * inner)
     lines = lines if lines.stride(1) == 1 else lines.contiguous()
@@ -39,9 +47,9 @@ def _launch(
     starts = [t.data_ptr() // t.itemsize for t in (lines, mask, result) if t is not None]
     aligned = math.gcd(PACK, length, stride, *starts) == PACK
     dtypes = DTYPE_NAME[x.dtype], DTYPE_NAME[result.dtype]
-    scan = Scan(job, *dtypes, reverse, "NO_MASK" if mask is None else masked)
-    plan = plan_scan(scan, outer, length, inner, aligned, device_of(x))
-    sizes, totals = (outer, length, inner, stride, plan.segments, plan.span), None
+    scan = Scan(job, *dtypes, bool(reverse), "NO_MASK" if mask is None else masked, lead > 0)
+    plan = plan_scan(scan, outer, lead + length, inner, aligned, device_of(x))
+    sizes, totals = (outer, lead + length, inner, stride, lead, plan.segments, plan.span), None
     if plan.before:
         real = torch.float64 if "float64" in dtypes else torch.float32
         totals = x.new_empty(size=(outer * inner, plan.segments, 2), dtype=real)
@@ -100,6 +108,47 @@ class _Scan(Op):
         return [grad_x, *[None] * len(masks)]
 
 
+def _padded_formula(x: Tensor, dim: int, lead: int, place: int) -> tuple[Tensor]:
+    y = torch.cumsum(x, dim, dtype=DTYPES[place])
+    return (F.pad(y, (0, 0) * (x.ndim - 1 - dim) + (lead, 0)).contiguous(),)
+
+
+class _PaddedSum(Op):
+    """A cumsum after some zeros, as an exclusive one is written."""
+
+    stand_ins = True
+    reads = ()
+
+    def __init__(self) -> None:
+        super().__init__(
+            "padded_cumsum",
+            formula=_padded_formula,
+            allocate=self._allocate,
+            forward=lambda t, options, outputs: _launch("SUM", t[0], outputs[0], options[0], False),
+            backward=self._backward,
+            results=1,
+        )
+
+    def _allocate(self, tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
+        (x,), (dim, lead, place) = tensors, options
+        shape = [size + lead * (each == dim) for each, size in enumerate(x.shape)]
+        return [x.new_empty(shape, dtype=DTYPES[place])]
+
+    def _backward(
+        self,
+        tensors: Sequence[Tensor],
+        options: Options,
+        kept: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        (x,), (dim, lead, _) = tensors, options
+        grad_x = self.empty_gradient(x)
+        _launch("SUM", grads[0].narrow(dim, lead, x.shape[dim]), grad_x, dim, True)
+        return [grad_x]
+
+
+padded_cumsum_op = _PaddedSum()
 cumsum_op = _Scan("cumsum", "SUM", reads=())
 masked_cumsum_op = _Scan("masked_cumsum", "SUM", reads=(1,))
 cumprod_op = _Scan("cumprod", "PRODUCT", reads=(0,))

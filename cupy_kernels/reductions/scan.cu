@@ -4,7 +4,10 @@
 // operations is fixed. If lines are too few to fill the card, they are cut into segments: a first
 // launch leaves each segment's total, `scan_totals` scans those, and the last launch starts from them.
 //
-// Defines: In and Out; JOB; REVERSE; MASK; LANES, PACK and ITEMS; TOTALS_ONLY.
+// With SHIFTED, lines may start anywhere, and `lead` zeros come before the input's elements. Packs
+// then follow the result's alignment, and are read element by element.
+//
+// Defines: In and Out; JOB; REVERSE; MASK; LANES, PACK and ITEMS; SHIFTED; TOTALS_ONLY.
 #include "pack.cuh"
 #include "warp.cuh"
 
@@ -49,13 +52,15 @@ template <int WIDTH> __device__ __forceinline__ Run scan_lanes(Run& run) {
 __global__ void __launch_bounds__(256) scan(
     const In* __restrict__ input, const bool* __restrict__ mask, const Out* __restrict__ factors,
     const In* __restrict__ products, Real* __restrict__ totals, Out* __restrict__ result, i64 outer,
-    i64 length, i64 inner, i64 input_stride, i64 segments, i64 span) {
-  static_assert(JOB != PRODUCT_GRADIENT || (PACK == 1 && REVERSE));
+    i64 length, i64 inner, i64 input_stride, i64 lead, i64 segments, i64 span) {
+  static_assert(JOB != PRODUCT_GRADIENT || (PACK == 1 && REVERSE && !SHIFTED));
   const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
   const i64 column = team % inner, segment = team / inner % segments, row = team / inner / segments;
   const i64 start = row * length * inner + column, begin = segment * span;
+  // How much of the first pack lies outside the line.
+  const int skipped = SHIFTED ? (REVERSE ? -(start + length) : start) & (PACK - 1) : 0;
   // A team past the end has no elements, but takes part in its warp's shuffles.
-  const i64 end = row < outer ? min(begin + span, length) : 0;
+  const i64 end = row < outer ? min(begin + span, length + skipped) : 0;
   const In* line = input + row * input_stride + column;
   Run* total = reinterpret_cast<Run*>(totals) + (row * inner + column) * segments + segment;
   Run carry = !TOTALS_ONLY && segment > 0 && row < outer ? total[-1] : Run();
@@ -64,7 +69,11 @@ __global__ void __launch_bounds__(256) scan(
     const i64 first = begin + done + threadIdx.x % LANES * PACK;
     const auto is_inside = [=](int item) { return first + item * LANES * PACK < end; };
     const auto index = [=](int item) {
-      return REVERSE ? length - PACK - (first + item * LANES * PACK) : first + item * LANES * PACK;
+      const i64 walked = first + item * LANES * PACK - skipped;
+      return REVERSE ? length - PACK - walked : walked;
+    };
+    const auto is_read = [=](int item, int k) {
+      return is_inside(item) && (!SHIFTED || ck::u64(index(item) + k - lead) < ck::u64(length - lead));
     };
 
     // All loads come first, so that they are in flight together.
@@ -74,7 +83,13 @@ __global__ void __launch_bounds__(256) scan(
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       const i64 i = index(item), at = start + i * inner;
-      if (!is_inside(item)) continue;
+#pragma unroll
+      for (int k = 0; k < PACK; ++k) {
+        if (!SHIFTED || !is_read(item, k)) continue;
+        values[item].item[k] = line[PACK == 1 ? (i - lead) * inner : i + k - lead];
+        if (MASK != NO_MASK) kept[item].item[k] = mask[at + k];
+      }
+      if (SHIFTED || !is_inside(item)) continue;
       values[item] = *reinterpret_cast<const ck::Pack<In, PACK>*>(line + i * inner);
       if (MASK != NO_MASK) kept[item] = *reinterpret_cast<const ck::Pack<bool, PACK>*>(mask + at);
       if (JOB == PRODUCT_GRADIENT && i + 1 < length) next_factor[item] = Real(factors[at + inner]);
@@ -92,7 +107,7 @@ __global__ void __launch_bounds__(256) scan(
         Real x = Real(values[item].item[place]);
         if (MASK == MASK_INPUT) x *= Real(kept[item].item[place]);
         const Run element = {JOB == PRODUCT ? x : next_factor[item], x};
-        own[place] = run = is_inside(item) ? run.then(element) : run;
+        own[place] = run = is_read(item, place) ? run.then(element) : run;
       }
       const Run before = carry.then(step.then(scan_lanes<LANES>(run)));
       step = step.then(run);
@@ -104,7 +119,16 @@ __global__ void __launch_bounds__(256) scan(
         if (JOB == PRODUCT_GRADIENT) y[k] *= last_product[item];
         if (MASK == MASK_RESULT) y[k] *= Real(kept[item].item[k]);
       }
-      if (!TOTALS_ONLY && is_inside(item)) ck::store<PACK>(result + start + index(item) * inner, y);
+      if (TOTALS_ONLY || !is_inside(item)) continue;
+      const i64 i = index(item);
+      if (!SHIFTED || (i >= 0 && i + PACK <= length)) {
+        ck::store<PACK>(result + start + i * inner, y);
+      } else {
+#pragma unroll
+        for (int k = 0; k < PACK; ++k) {
+          if (i + k >= 0 && i + k < length) ck::store<1>(result + start + i + k, y + k);
+        }
+      }
     }
     carry = carry.then(step);
   }

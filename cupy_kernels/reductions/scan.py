@@ -18,6 +18,8 @@ ELEMENTS = 16  # That a thread loads in one step.
 FEWEST_THREADS, AMPLE_THREADS = 192, 1024
 # A line of up to this many steps is done in less time than two more launches take.
 STEPS_UNCUT = 16
+# From this length on, a line that is not aligned takes packs all the same.
+SHORTEST_SHIFTED = 256
 
 
 class Scan(NamedTuple):
@@ -28,6 +30,7 @@ class Scan(NamedTuple):
     result_dtype: str
     reverse: bool = False
     mask: str = "NO_MASK"
+    leads: bool = False  # Whether zeros come before the input.
 
 
 class ScanPlan(NamedTuple):
@@ -39,11 +42,19 @@ class ScanPlan(NamedTuple):
     before: tuple[Plan, Plan] | None
 
 
+class _Walk(NamedTuple):
+    lanes: int = 1
+    pack: int = 1
+    items: int = 1
+    shifted: bool = False
+
+
 @functools.cache
-def _kernel(name: str, scan: Scan, lanes: int, pack: int, items: int, totals_only: bool) -> Kernel:
+def _kernel(name: str, scan: Scan, walk: _Walk, totals_only: bool) -> Kernel:
     types = {"In": C_TYPE[scan.dtype], "Out": C_TYPE[scan.result_dtype]}
     work = {"JOB": scan.job, "MASK": scan.mask, "REVERSE": str(int(scan.reverse))}
-    layout = {"LANES": lanes, "PACK": pack, "ITEMS": items, "TOTALS_ONLY": int(totals_only)}
+    layout = {field.upper(): int(number) for field, number in walk._asdict().items()}
+    layout["TOTALS_ONLY"] = int(totals_only)
     # As in chains, a subnormal is kept: the log of a long product is finite.
     return Kernel(SOURCE, name, {**types, **work, **layout}, options=("--ftz=false",))
 
@@ -52,9 +63,15 @@ def _kernel(name: str, scan: Scan, lanes: int, pack: int, items: int, totals_onl
 def plan_scan(
     scan: Scan, outer: int, length: int, inner: int, aligned: bool, device: Device
 ) -> ScanPlan:
-    """With `aligned`, each line of each tensor starts at a multiple of `PACK` elements."""
+    """With `aligned`, each line of each tensor starts at a multiple of `PACK` elements.
+
+    The result itself always does. `length` is that of its lines.
+    """
     is_gradient = scan.job == "PRODUCT_GRADIENT"
-    pack = PACK if inner == 1 and aligned and not is_gradient else 1
+    aligned = aligned and not scan.leads
+    is_packed = inner == 1 and not is_gradient and (aligned or length >= SHORTEST_SHIFTED)
+    pack, shifted = PACK if is_packed else 1, scan.leads or (is_packed and not aligned)
+    length += (pack - 1) * shifted
     packs = 1 << (length // pack - 1).bit_length()
     lanes = min(packs, WARP) if inner == 1 else 1
     items = min(packs // lanes, ELEMENTS // pack // (2 if is_gradient else 1))
@@ -65,10 +82,10 @@ def plan_scan(
     segments = math.ceil(length / (steps * step))
 
     def plan(totals_only: bool) -> Plan:
-        kernel = _kernel("scan", scan, lanes, pack, items, totals_only)
+        kernel = _kernel("scan", scan, _Walk(lanes, pack, items, shifted), totals_only)
         return Plan(kernel, math.ceil(threads * segments / BLOCK), BLOCK)
 
     if segments == 1:
         return ScanPlan(plan(False), 1, length, None)
-    totals = Plan(_kernel("scan_totals", scan, 1, 1, 1, True), outer * inner, WARP)
+    totals = Plan(_kernel("scan_totals", scan, _Walk(), True), outer * inner, WARP)
     return ScanPlan(plan(False), segments, steps * step, (plan(True), totals))

@@ -49,6 +49,7 @@ MOVES = {
     "nearest by factors": resize("nearest", scale_factor=(1.7, 0.6)),
     "nearest-exact": resize("nearest-exact", size=(3, 17)),
     "bilinear twice": resize("bilinear", scale_factor=2),
+    "bilinear, odd channels": lambda x: F.interpolate(x[:, :3] + 1, (23, 8), mode="bilinear"),
     "bilinear": resize("bilinear", size=(41, 4)),
     "bilinear by factors": resize("bilinear", scale_factor=(0.5, 2.7)),
     "bilinear recomputed": resize("bilinear", scale_factor=1.7, recompute_scale_factor=True),

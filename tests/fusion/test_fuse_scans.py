@@ -57,6 +57,38 @@ def test_flips_and_masks_join_the_scan(device):
     assert check(lambda x, mask: torch.cumsum(mask * x, dim=1), x, x.roll(1) > 0) == ["scan"]
 
 
+def exclusive(x, dim):
+    sums = x.narrow(dim, 0, x.size(dim) - 1).cumsum(dim)
+    return torch.cat((torch.zeros_like(x.narrow(dim, 0, 1)), sums), dim)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: exclusive(x, 1), (5, 603)),
+        (lambda x: F.pad(x.cumsum(0), (0, 0, 2, 0)), (5, 3)),
+        pytest.param(lambda x: exclusive(x, 1), (2000, 32768), marks=gpu),
+    ],
+)
+def test_zeros_before_a_cumsum_join_it(device, function, shape):
+    assert check(function, torch.randn(shape, device=device)) == ["scan"]
+
+
+def test_zeros_join_the_cumsum_as_it_was_taken(device):
+    def function(x):
+        x = x * 2
+        sums = x.cumsum(0)
+        with torch.no_grad():
+            constant = x.cumsum(0)
+        x[0] += 1
+        return F.pad(sums, (0, 0, 2, 0)), F.pad(constant, (0, 0, 2, 0)), sums, x
+
+    x = torch.randn(5, 3, device=device, requires_grad=True)
+    for found, expected in zip(models.fuse(function)(x), function(x), strict=True):
+        torch.testing.assert_close(found, expected)
+        assert found.requires_grad == expected.requires_grad
+
+
 def test_a_mask_is_counted(device):
     mask = torch.rand(4, 9, device=device) > 0.3
     assert models.fuse(lambda m: m.cumsum(1), strict=True)(mask).equal(mask.cumsum(1))

@@ -14,14 +14,25 @@ from cupy_kernels.reductions.ir.maps import IndexMap, Resampling
 from cupy_kernels.reductions.ir.nodes import Node, Shape
 
 from ..errors import UnsupportedError
-from .layout import Prototype, channels_last, dense_like, eager_result, same_layout
-from .lazy import NO_FORM, Lazy, Role, floating, fused
+from .layout import (
+    Prototype,
+    channels_last,
+    dense_like,
+    eager_result,
+    same_layout,
+    suggests_channels_last,
+)
+from .lazy import NO_FORM, VARYING, Lazy, Role, floating, fused
 from .pools import adaptive_pool, per_dim
+from .scans import after_zeros
 from .table import lowers
 
 _LINEAR = {"linear": 1, "bilinear": 2, "trilinear": 3}
 # Positions of a resize are float32 numbers, which hold every half up to here.
 _LONGEST_RESIZE = 2**23
+_PACK = 4
+# A resize that enlarges this much loses little by a second pass, even if its layout needs none.
+_GROWTH_IN_ANY_LAYOUT = 4
 
 
 def _filled(x: Lazy) -> Lazy:
@@ -63,6 +74,9 @@ def pad(input: Lazy, pad: Sequence[int], mode: str = "constant", value: Any = No
     signs = tuple(int(amount > 0 and mode != "reflect") for amount in amounts)
     result = _moved(input, lambda b, x: b.resample(x, resampling), _pad_prototype(mode, signs))
     result.copies = True
+    is_zero = mode == "constant" and not isinstance(value, VARYING) and fill == 0
+    if is_zero and len(maps) == 1 and maps[0].amount == maps[0].outputs - maps[0].inputs > 0:
+        return after_zeros(result, input, maps[0].dim)
     return result
 
 
@@ -200,10 +214,29 @@ def interpolate(
     kind = mode if mode not in _LINEAR else "linear-corners" if align_corners else "linear"
     # A dim of one element is broadcast, so that its gradient is a sum.
     resampling = Resampling(kind, tuple(m for m in maps if m.inputs not in (1, m.outputs)))
-    result = _moved(input, lambda b, x: b.expand(b.resample(x, resampling), shape), prototype)
+    stages = _resize_stages(input, resampling)
+
+    def build(builder: Builder, node: Node) -> Node:
+        return builder.expand(functools.reduce(builder.resample, stages, node), shape)
+
+    result = _moved(input, build, prototype)
     if mode in _LINEAR:
         result.role = Role.STAGE
     return result
+
+
+def _resize_stages(x: Lazy, resampling: Resampling) -> list[Resampling]:
+    """Where the channels fill no packs, the slowest dim is enlarged last, in a pass of its own.
+
+    That pass reads and writes whole rows, which do fill packs. The one before it is the smaller.
+    """
+    if len(resampling.maps) < 2 or resampling.only_moves or x.shape[1] % _PACK == 0:
+        return [resampling]
+    slowest, *others = resampling.maps
+    least = 2 if x.shape[1] > 1 and suggests_channels_last(x) else _GROWTH_IN_ANY_LAYOUT
+    if slowest.outputs < least * slowest.inputs:
+        return [resampling]
+    return [resampling._replace(maps=maps) for maps in (tuple(others), (slowest,))]
 
 
 def _is_odd(each: IndexMap) -> bool:

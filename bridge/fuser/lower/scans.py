@@ -7,13 +7,21 @@ import torch
 from torch import Tensor, fx
 
 from bridge.op.base import Op
-from bridge.ops.scan import DTYPES, Options, cumprod_op, cumsum_op, masked_cumsum_op
+from bridge.ops.scan import (
+    DTYPES,
+    Options,
+    cumprod_op,
+    cumsum_op,
+    masked_cumsum_op,
+    padded_cumsum_op,
+)
 from cupy_kernels.reductions.ir.builder import normalize_dims
 from cupy_kernels.reductions.ir.nodes import dense_strides
 
 from ..calls import joined_cumsum, name_of
 from ..errors import UnsupportedError
 from .composite import in_miniature
+from .layout import same_layout
 from .lazy import FLOATS, LARGEST_INTEGER, Lazy, Role, readable
 from .pointwise import pointwise
 from .table import lowers
@@ -29,7 +37,8 @@ class ScanCall:
 
     @property
     def name(self) -> str:
-        return f"{'reversed ' * self.options[1]}{self.op.name}"
+        is_reversed = self.options[1] and self.op is not padded_cumsum_op
+        return f"reversed {self.op.name}" if is_reversed else self.op.name
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         run = self.op if tensors[0].numel() else self.op.in_torch
@@ -68,6 +77,19 @@ def joined(input: Lazy, mask: Lazy | None, dim: int, reverse: bool) -> Lazy:
     if input.build or mask.build or (mask.shape, mask.device) != (input.shape, input.device):
         return _scan(cumsum_op, pointwise("mul", input, mask), dim, None, reverse=reverse)
     return _scan(masked_cumsum_op, input, dim, None, mask, reverse=reverse)
+
+
+def after_zeros(result: Lazy, last: Lazy, dim: int) -> Lazy:
+    """`result` is zeros and then `last` along `dim`. If that is a cumsum, one kernel does both."""
+    call, shape = last.call, result.shape
+    if not (isinstance(call, ScanCall) and call.op is cumsum_op and call.options[:2] == (dim, 0)):
+        return result
+    if result.dtype != last.dtype or not same_layout(shape, result.strides, dense_strides(shape)):
+        return result
+    padded = ScanCall(padded_cumsum_op, (dim, shape[dim] - last.shape[dim], call.options[2]))
+    return Lazy(
+        shape, last.dtype, last.device, result.strides, Role.TORCH, last.operands, call=padded
+    )
 
 
 def join_scans(graph: fx.Graph) -> None:
