@@ -32,15 +32,32 @@ __device__ __forceinline__ Real to_real(unsigned char x) {
   return __int_as_float(0x4b000000 | x) - 8388608.0f;
 }
 
+// Reads N neighbours in one access.
+template <int N, class T> __device__ __forceinline__ void read_pack(const T* from, Real* to) {
+  const auto pack = *reinterpret_cast<const Pack<T, N>*>(from);
+#pragma unroll
+  for (int i = 0; i < N; ++i) to[i] = to_real(pack.item[i]);
+}
+// One instruction both picks a byte of a word and puts it below 2^23.
+template <int N> __device__ __forceinline__ void read_pack(const unsigned char* from, Real* to) {
+  if constexpr (N % 4 == 0) {
+    const auto words = *reinterpret_cast<const Pack<unsigned, N / 4>*>(from);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      to[i] = __uint_as_float(__byte_perm(words.item[i / 4], 0x4b000000, 0x7540 + i % 4)) - 8388608.0f;
+    }
+  } else {
+    read_pack<N, unsigned char>(from, to);
+  }
+}
+
 // A dim whose phases lie in a tensor's channels: after every PERIOD elements, the address jumps.
 template <Axes AXES, int PERIOD, int SHIFT> struct Jump {
   const Strides& index;  // A point's offset under these is its index along the dim.
   Index distance;
 
   __device__ __forceinline__ Index at(const Point& point) const {
-    const Index shifted = offset<AXES>(point, index) + SHIFT;
-    // An unsigned division by a constant is shorter.
-    return (sizeof(Index) == 4 ? Index(unsigned(shifted) / PERIOD) : shifted / PERIOD) * distance;
+    return quotient(offset<AXES>(point, index) + SHIFT, PERIOD) * distance;
   }
 };
 
@@ -66,11 +83,10 @@ __device__ __forceinline__ auto read(const Place& place, const T* data, const St
       const T* from = sizeof...(Jumps) == 0
                           ? address_of<AXES>(place, row, column, data, strides)
                           : data + (offset<AXES>(point, strides) + ... + jumps.at(point));
-      const auto pack = *reinterpret_cast<const Pack<T, ACCESS == PACKED ? RUN : 1>*>(from);
+      Real* to = &result.item[row][column];
+      read_pack<ACCESS == PACKED ? RUN : 1>(from, to);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) {
-        result.item[row][column + i] = to_real(pack.item[ACCESS == PACKED ? i : 0]);
-      }
+      for (int i = 1; i < (ACCESS == PACKED ? 1 : RUN); ++i) to[i] = to[0];
     }
   }
   return result;
@@ -111,12 +127,12 @@ __device__ __forceinline__ void write(const Tile& tile, T* data, const Strides& 
   for (int row = 0; row < Shape::HEIGHT; ++row) {
 #pragma unroll
     for (int column = 0; column < Shape::WIDTH; column += RUN) {
-      const Point point = tile.point(tile.x(column), tile.y(row));
+      const Point point = tile.target(row, column);
       Real run[RUN];
 #pragma unroll
       for (int i = 0; i < RUN; ++i) run[i] = values.at(row, column + i);
       const bool is_own = OVERLAP == 0 || local_y(row) < OWN_Y;
-      if (is_own && tile.holds(tile.x(column), tile.y(row)) && is_writer<AXES>(point)) {
+      if (is_own && tile.has(row, column) && is_writer<AXES>(point)) {
         store<RUN>(data + offset<AXES>(point, strides), run);
       }
     }

@@ -4,6 +4,9 @@
 // flattened, to x and y, and a block covers a tile of that plane; the other axes are constant within
 // a block. A thread holds ROWS x COLUMNS elements of the tile, in packs of PACK neighbours along x.
 //
+// With STRIPS, a thread's rows are neighbours along the first outer axis, so that windows which slide
+// there share their work. y then counts that axis as if it were filled up to whole strips.
+//
 // The including file first defines Real, Index and the constants that tiling.py chose. Sizes and
 // strides come at run time, so one kernel serves every shape with the same structure.
 #pragma once
@@ -32,6 +35,11 @@ constexpr Axes OUTER_AXES = (((Axes(1) << OUTER_RANK) - 1) << INNER_RANK) | ALL_
 
 enum Along { X, Y };
 
+// Of a number that is not negative. An unsigned division by a constant is shorter.
+__device__ __forceinline__ Index quotient(Index number, int constant) {
+  return sizeof(Index) == 4 ? Index(unsigned(number) / constant) : Index(u64(number) / constant);
+}
+
 // Division as a multiplication and a shift (Granlund and Montgomery), of non-negative numbers.
 struct Divisor {
   Index size, magic, shift;
@@ -51,6 +59,7 @@ struct Divisor {
 struct Space {
   Divisor axis[RANK];
   Divisor tiles[2];  // How many blocks lie side by side along x and along y.
+  Divisor strips;    // How many lie along the first outer axis.
   Index extent[2];
   Index sweep;      // How far one block walks along the group that it loops over, if any.
   Index backwards;  // Whether to start at the end, which the previous kernel left in the L2 cache.
@@ -69,7 +78,9 @@ __device__ __forceinline__ int thread_y() { return threadIdx.x / THREADS_X; }
 __device__ __forceinline__ int local_x(int column) {
   return (column / PACK * THREADS_X + thread_x()) * PACK + column % PACK;
 }
-__device__ __forceinline__ int local_y(int row) { return row * THREADS_Y + thread_y(); }
+__device__ __forceinline__ int local_y(int row) {
+  return STRIPS ? thread_y() * ROWS + row : row * THREADS_Y + thread_y();
+}
 
 // Ends one use of shared memory, if the kernel has another: the next may overwrite it at once.
 __device__ __forceinline__ void release_shared() {
@@ -77,7 +88,7 @@ __device__ __forceinline__ void release_shared() {
 }
 
 struct Tile {
-  const Space& space;
+  const Space space;  // A copy: in a loop, the compiler would take each reading of an argument for a new value.
   Index origin[2];
   Point block;  // Only the axes of the block group are set.
 
@@ -116,17 +127,64 @@ struct Tile {
   // The point of a thread's element. One past the edge repeats the last pack or row, so that loads
   // need no branch; stores and reductions leave such elements out.
   __device__ __forceinline__ Point source(int row, int column) const {
-    const Index pack = min(x(column - column % PACK), space.extent[X] - PACK);
-    return point(pack + column % PACK, min(y(row), space.extent[Y] - 1));
+    const Index x = pack_start(column) + column % PACK;
+    if constexpr (!STRIPS) return point(x, min(y(row), space.extent[Y] - 1));
+    Point result = point(x, 0);
+    const Strip own = strip();
+    const Index size = space.axis[INNER_RANK].size, at = own.number * ROWS + row;
+    result.at[INNER_RANK] = WHOLE_STRIPS ? at : min(at, size - 1);
+    result.at[FLAT_Y] = own.line * size + result.at[INNER_RANK];
+    if constexpr (OUTER_RANK > 1) unflatten<INNER_RANK + 1, OUTER_RANK - 1>(own.line, result);
+    return result;
+  }
+
+  // Whether a thread's element lies inside the tensor, and the point to store it at if so.
+  __device__ __forceinline__ bool has(int row, int column) const {
+    if constexpr (!STRIPS) return holds(x(column), y(row));
+    return holds(x(column), y(0)) && (WHOLE_STRIPS || row < rows_in_strip());
+  }
+  __device__ __forceinline__ Point target(int row, int column) const {
+    if constexpr (!STRIPS) return point(x(column), y(row));
+    Point result = source(0, column);
+    result.at[INNER_RANK] += row;
+    result.at[FLAT_Y] += row;
+    return result;
+  }
+
+  // A thread's elements lie along an axis in runs of this many neighbours, from a multiple of it.
+  __host__ __device__ static constexpr int run_along(int axis) {
+    return STRIPS && axis == INNER_RANK ? ROWS : INNER_RANK == 1 && axis == 0 ? PACK : 1;
+  }
+  template <int AXIS> __device__ __forceinline__ Index runs_before(int row, int column) const {
+    if constexpr (STRIPS && AXIS == INNER_RANK) return strip().number;
+    return quotient(source(row, column - column % run_along(AXIS)).at[AXIS], run_along(AXIS));
   }
 
   // How many of this thread's columns or rows lie inside the tensor. They are its first ones.
   template <Along ALONG> __device__ __forceinline__ int count() const {
+    if constexpr (STRIPS && ALONG == Y) return y(0) < space.extent[Y] ? rows_in_strip() : 0;
     constexpr int STEP = ALONG == X ? THREADS_X * PACK : THREADS_Y;
     constexpr int TILE = ALONG == X ? TILE_X : TILE_Y;
     const Index left = space.extent[ALONG] - (ALONG == X ? x(0) : y(0));
     const unsigned inside = unsigned(max(Index(0), min(left, Index(TILE))));
     return int((inside + STEP - 1) / STEP) * (ALONG == X ? PACK : 1);
+  }
+
+ private:
+  struct Strip {
+    Index line, number;  // Which line along the first outer axis, and which strip of that.
+  };
+
+  __device__ __forceinline__ Index pack_start(int column) const {
+    return min(x(column - column % PACK), space.extent[X] - PACK);
+  }
+  __device__ __forceinline__ Strip strip() const {
+    Index line = quotient(min(y(0), space.extent[Y] - ROWS), ROWS);
+    const Index number = space.strips.split(line);
+    return {line, number};
+  }
+  __device__ __forceinline__ int rows_in_strip() const {
+    return WHOLE_STRIPS ? ROWS : int(min(space.axis[INNER_RANK].size - strip().number * ROWS, Index(ROWS)));
   }
 };
 

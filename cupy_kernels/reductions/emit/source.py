@@ -34,6 +34,7 @@ constexpr int INNER_RANK = {ranks[0]}, OUTER_RANK = {ranks[1]}, BLOCK_RANK = {ra
 constexpr int THREADS_X = {tiling.threads_x}, THREADS_Y = {tiling.threads_y};
 constexpr int COLUMNS = {tiling.columns}, ROWS = {tiling.rows}, PACK = {tiling.pack};
 constexpr int OVERLAP = {tiling.overlap};
+constexpr bool STRIPS = {strips}, WHOLE_STRIPS = {whole_strips};
 constexpr bool REUSES_SHARED = {reuses_shared};
 }}
 #include "pointwise.cuh"
@@ -141,6 +142,8 @@ class _Writer:
             index="int" if self.geometry.index_size == 4 else "long long",
             ranks=self.geometry.ranks,
             tiling=self.geometry.tiling,
+            strips=str(self.geometry.tiling.strips).lower(),
+            whole_strips=str(self.geometry.has_whole_strips).lower(),
             reuses_shared=str(self.geometry.reuses_shared).lower(),
             includes="".join(f'#include "reductions/{name}.cuh"\n' for name in self._headers()),
             cluster=f"__cluster_dims__({cluster}) " if cluster > 1 else "",
@@ -345,7 +348,7 @@ class _Writer:
         """The bytes of `struct Numbers`."""
         geometry = self.geometry
         bits = 8 * geometry.index_size
-        sizes = [*(volume(run) for run in geometry.axes), *geometry.tiles]
+        sizes = [*(volume(run) for run in geometry.axes), *geometry.tiles, geometry.strips]
         integers = [number for size in sizes for number in _divisor(size, bits)]
         integers += [*geometry.extents, geometry.sweep, int(backwards)]
         integers += [number for numbers in self.indices.values() for number in numbers]

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from ..ir.maps import MAPS
 from ..ir.nodes import Node
 from ..schedule.geometry import Geometry
+from ..schedule.strips import most_unrolled, taps_per_dim
 from ..schedule.trace import Value
-from ..schedule.work import taps_per_dim
 from .naming import axis_set
 
-_MOST_UNROLLED = 27
-_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, edges, input size, output size"
+_SLIDE_FIELDS = "// axis, kernel, stride, padding, dilation, overhang, edges; the two sizes"
 _MAP_FIELDS = "// input size, output size, amount, scale"
 
 
@@ -57,31 +56,41 @@ class TapLoop(NamedTuple):
         for dim, axis in reversed(list(enumerate(self.value.pool.along))):
             stride, padding = window.stride[dim], window.padding[dim]
             span, dilation = window.spans[dim], window.dilation[dim]
-            edges = "RAGGED" if span + dilation - 1 <= inputs[dim] else "CRAMPED"
-            if not padding and (outputs[dim] - 1) * stride + span <= inputs[dim]:
-                edges = "FLUSH"
-            constants = (window.kernel[dim], stride, padding, dilation, edges)
-            slides.append(
-                f"{{{self.geometry.number_of(axis)}, {', '.join(map(str, constants))}, "
-                f"{self._field('input', dim, inputs[dim])}, "
-                f"{self._field('output', dim, outputs[dim])}}},"
+            # The padding serves as a bound, so that the sizes seldom change the source.
+            past = (outputs[dim] - 1) * stride - padding + span - inputs[dim]
+            overhang = padding if past <= padding else padding + stride - 1
+            number = self.geometry.number_of(axis)
+            is_cramped = span + dilation - 1 > inputs[dim]
+            is_shared = self.geometry.tiling.strips and number >= self.geometry.ranks[0]
+            edges = "MOVED" if overhang else "FLUSH"
+            if is_shared or (overhang and is_cramped):
+                edges = "CLAMPED"
+            constants = (number, window.kernel[dim], stride, padding, dilation, overhang, edges)
+            fields = (
+                self._field("input", dim, inputs[dim]),
+                self._field("output", dim, outputs[dim]),
             )
-        averaging = f"{str(window.count_include_pad).lower()}, {window.divisor_override or 0}"
-        pool = {"avg_pool": "AvgPool", "unpool": "Unpool"}.get(node.op, "MaxPool")
+            slides.append(f"Slide<{', '.join(map(str, constants))}>({place}, {', '.join(fields)})")
+        counts_padding = str(window.count_include_pad).lower()
+        averaging = f"Averaging<{counts_padding}, {window.divisor_override or 0}>"
+        pool = {
+            "avg_pool": f"AvgPool<{self._axes}, {averaging}>",
+            "unpool": f"Unpool<{self._axes}, {averaging}>",
+        }.get(node.op, f"MaxPool<{self._axes}>")
         tap = "Cover" if node.op == "unpool" else "Tap"
         *leading, length = taps_per_dim(self.value)
         lines = math.prod(leading)
         # Whole lines at a time, as many as keep the registers few.
-        most = 9 if node.op == "unpool" else _MOST_UNROLLED
+        most = most_unrolled(self.value)
         outer, inner = lines if lines * length <= most else 1, length if length <= most else 4
-        at_tap = f"const {tap}<{dims}> {self.tap} = {{{place}, {name}_window, line, i}};"
+        at_tap = f"const {tap} {self.tap}({name}_window, line, i);"
+        slides = [*(f"{slide}," for slide in slides[:-1]), f"{slides[-1]});"]
         return [
-            f"const Window<{dims}> {name}_window = {{{{",
+            f"const Window {name}_window({place},",
             *indented(indented([_SLIDE_FIELDS, *slides])),
-            f"}}, {averaging}}};",
-            f"{pool}<{self._axes}> {name};",
+            f"{pool} {name};",
             *_loop("line", lines, outer, _loop("i", length, inner, [at_tap, *body])),
-            *([f"{name}.divide({place}, {name}_window);"] if node.op == "avg_pool" else []),
+            *([f"{name}.divide({name}_window);"] if node.op == "avg_pool" else []),
         ]
 
     def _resample(self, body: list[str]) -> list[str]:
@@ -110,7 +119,8 @@ class TapLoop(NamedTuple):
 
 def _loop(counter: str, count: int | str, unroll: int, body: list[str]) -> list[str]:
     opening = f"for (int {counter} = 0; {counter} < {count}; ++{counter}) {{"
-    return [f"#pragma unroll {unroll}", opening, *indented(body), "}"]
+    pragma = "#pragma unroll" if unroll == count else f"#pragma unroll {unroll}"
+    return [pragma, opening, *indented(body), "}"]
 
 
 def indented(lines: list[str]) -> list[str]:

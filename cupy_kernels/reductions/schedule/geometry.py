@@ -9,9 +9,10 @@ from ...runtime.device import Device
 from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .memory import Buffer, Target
+from .strips import most_taps
 from .tiling import Sharing, choose_tiling
 from .trace import Value
-from .work import is_turned, leading, longest_pack, most_taps, state_size, work_of
+from .work import is_turned, leading, longest_pack, state_size, work_of
 
 # Sweeping blocks run long, so a last wave of only a few would leave memory idle. How many fit a
 # multiprocessor is known only after compiling, but most such numbers divide these counts of blocks
@@ -39,6 +40,12 @@ class Geometry:
             room=device.shared_per_block // self.real_size,
         )
         self.tiling = choose_tiling(self._work, self._sharing)
+        # How many strips lie along the first outer axis, and whether the last is whole.
+        self.strips, self.has_whole_strips = 1, True
+        if self.tiling.strips:
+            size, rows = grouping.outer[0].size, self.tiling.rows
+            self.strips, self.has_whole_strips = math.ceil(size / rows), size % rows == 0
+            self.extents = (self.extents[X], self.extents[Y] // size * self.strips * rows)
         self.tiles = [math.ceil(e / t) for e, t in zip(self.extents, self.tiling.own, strict=True)]
         if self.cluster > 1:
             self.tiles[X] = self.cluster
@@ -87,7 +94,7 @@ class Geometry:
         """
         held = self.tiling.columns * self.tiling.rows
         loads = held // self.tiling.pack * most_taps(self.grouping)
-        threads = 1024 if held <= 16 and loads < 64 else 768
+        threads = 1024 if held <= 16 and loads < 64 and not self.tiling.strips else 768
         if self.grouping.resident is not None and self.tiling.threads > 256:
             threads = 1024
         return max(1, (threads if self._work.is_light else 512) // self.tiling.threads)

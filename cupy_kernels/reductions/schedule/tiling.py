@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     rows: int
     pack: int
     overlap: int = 0
+    strips: bool = False
 
     @property
     def threads(self) -> int:
@@ -54,6 +55,7 @@ class Work(NamedTuple):
     may_overlap: bool
     is_light: bool  # Whether registers are plentiful: one large operand, in float32.
     parts: int  # About how many states it merges along y into each result, or 0.
+    strip: int = 0  # The rows of a thread, if they must be neighbours.
 
 
 class Sharing(NamedTuple):
@@ -97,7 +99,10 @@ def _candidates(work: Work) -> Iterator[Tiling]:
         for threads_x in (2**power for power in range(threads.bit_length())):
             for columns in range(work.pack, most + 1, work.pack):
                 for rows in range(1, most // columns + 1):
-                    tiling = Tiling(threads_x, threads // threads_x, columns, rows, work.pack)
+                    if work.strip not in (0, rows):
+                        continue
+                    shape = (threads_x, threads // threads_x, columns, rows, work.pack)
+                    tiling = Tiling(*shape, strips=work.strip > 0)
                     if work.resident is None or _covers(work, tiling, work.resident):
                         yield tiling
                         height = tiling.tile[1]

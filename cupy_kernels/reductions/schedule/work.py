@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..ir.nodes import REDUCERS, Shape
+from ..ir.nodes import REDUCERS
 from .axes import Axis, fixed_volume, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
+from .strips import for_windows, taps_per_dim
 from .tiling import SECTOR, Work
 from .trace import Value
 
@@ -37,13 +38,14 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         elements *= 2
     if len(grouping.large(grouping.reads.values())) > 2:
         elements //= 2
+    most = elements
     for value in grouping.trace.values:
         if value.kind == "pool":
             elements = min(elements, _elements_beside(value, inner, itemsize, pack))
 
     turned = [o.buffer.itemsize for o in grouping.operands if o.buffer and is_turned(grouping, o)]
     split = max((_split_sectors(grouping, o) for o in grouping.writes.values()), default=0.0)
-    return Work(
+    work = Work(
         extents=(_typical_extent(grouping, X, cluster), _typical_extent(grouping, Y, 1)),
         pack=pack,
         itemsize=itemsize,
@@ -60,6 +62,7 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         is_light=_is_light(grouping),
         parts=_parts(grouping),
     )
+    return for_windows(grouping, work, most)
 
 
 def _parts(grouping: Grouping) -> int:
@@ -118,20 +121,6 @@ def is_turned(grouping: Grouping, operand: Operand) -> bool:
         and inner[0] in operand.strides
         and operand.may_turn
     )
-
-
-def taps_per_dim(pool: Value) -> Shape:
-    """How many taps a pool loops over, or for its gradient, how many windows cover an input."""
-    window = pool.node.window
-    if pool.node.op != "unpool":
-        return window.kernel
-    return tuple(math.ceil(n / s) for n, s in zip(window.spans, window.stride, strict=True))
-
-
-def most_taps(grouping: Grouping) -> int:
-    """Of any pool in the kernel, or 1."""
-    pools = [v for v in grouping.trace.values if v.kind == "pool" and v.node.op != "resample"]
-    return max((math.prod(taps_per_dim(pool)) for pool in pools), default=1)
 
 
 def _elements_beside(pool: Value, inner: Sequence[Axis], itemsize: int, pack: int) -> int:
