@@ -1,1 +1,1 @@
-"""Fusion of what surrounds a conv: capture with torch.fx, planning, and the run of chains."""
+"""`fuse`, `unfuse` and `explain`, and the fused module. The compiler is `bridge.fuser`."""

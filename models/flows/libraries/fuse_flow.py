@@ -1,19 +1,37 @@
 """`fuse_flow`: finds the libraries' flows in a module, and sets fused methods on them."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import nn
 
 from bridge.ops.flow_guard import Guard
 from bridge.ops.flow_stage import InputKind
-from bridge.ops.flow_steps import FlowRunner, Steps
+from bridge.ops.flow_steps import FlowRunner, FlowStep, Steps
 
 from . import nflows, normflows, zuko
 from .known import is_patch, patch
 
 Module = TypeVar("Module", bound=nn.Module)
-_ADAPTERS: tuple[Any, ...] = (zuko, nflows, normflows)
+
+
+class Adapter(Protocol):
+    """What the file of each library has."""
+
+    def patches(self, module: nn.Module, /) -> dict[str, Any]:
+        """The methods to set on ``module``; none unless it is the library's."""
+
+    def is_root(self, module: nn.Module, /) -> bool:
+        """Whether ``module`` holds a flow's layers, so that `read` and `sizes` take it."""
+
+    def read(self, root: Any, guard: Guard, /) -> list[FlowStep]:
+        """Its steps, in order."""
+
+    def sizes(self, root: nn.Module, /) -> tuple[int, int | None]:
+        """Its features, and the width of its context."""
+
+
+_ADAPTERS: tuple[Adapter, ...] = (zuko, nflows, normflows)
 
 
 def fuse_flow(flow: Module) -> Module:
@@ -69,7 +87,9 @@ def explain_flows(module: nn.Module) -> str:
     return "\n".join(lines)
 
 
-def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, nn.Module, Any]]:
+def _visit(
+    name: str, module: nn.Module, seen: set[int]
+) -> Iterator[tuple[str, nn.Module, Adapter]]:
     """The modules to patch. Within a flow, only unknown layers are searched for more."""
     if id(module) in seen:
         return
@@ -91,6 +111,6 @@ def _visit(name: str, module: nn.Module, seen: set[int]) -> Iterator[tuple[str, 
         yield from _visit(f"{name}.{path}".lstrip("."), child, seen)
 
 
-def _reading(module: nn.Module, adapter: Any) -> tuple[Steps, InputKind]:
+def _reading(module: nn.Module, adapter: Adapter) -> tuple[Steps, InputKind]:
     guard = Guard()
     return Steps(adapter.read(module, guard), guard), InputKind.of(module, *adapter.sizes(module))

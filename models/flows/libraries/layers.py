@@ -72,8 +72,16 @@ def conditioned(
         described = Conditioned(transform, tuple(targets), (head,), units)
     except ValueError as error:
         described = str(error)
-    pure = is_pure(guard, network)
-    return Networked(transform, tuple(targets), units, x.features, call, described, pure, passes)
+    return Networked(
+        transform,
+        targets=tuple(targets),
+        units=units,
+        reads=x.features,
+        network=call,
+        described=described,
+        is_pure=is_pure(guard, network),
+        passes=passes,
+    )
 
 
 def vector(module: nn.Module, name: str, features: int) -> Entries:

@@ -212,10 +212,17 @@ def _masked_affine(guard: Guard, layer: Any, features: int, context: int | None)
         results = [network(masked).expand_as(z) for network in reversed(networks)]
         return torch.cat(results[::-1], 1).nan_to_num(torch.nan, torch.nan, torch.nan)
 
-    units = layers.in_blocks(features, is_given)[targets]
-    pure = all(is_pure(guard, network) for network in networks)
-    every, results = tuple(range(features)), features * len(networks)
-    return [Networked(Affine(), places, units, every, call, described, pure, results=results)]
+    networked = Networked(
+        Affine(),
+        targets=places,
+        units=layers.in_blocks(features, is_given)[targets],
+        reads=tuple(range(features)),
+        network=call,
+        described=described,
+        is_pure=all(is_pure(guard, network) for network in networks),
+        results=features * len(networks),
+    )
+    return [networked]
 
 
 def _coupling_block(guard: Guard, block: Any, features: int, context: int | None) -> Layers:
