@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_support import assert_exact, in_float64, names, random_conv, spoil
+from conv_support import assert_exact, in_float64, names, random_conv, spoil, with_exact_numbers
 from fuse_support import PLACE, channels_last, check_fused, net, randn, steps
 from support import assert_compiles
 from torch import nn
@@ -17,9 +17,11 @@ from benchmarks.blocks_measure import randomize
 from benchmarks.networks import UNet, resnet
 from bridge.fuser.convs import tuning
 from bridge.fuser.convs.choices import FINISHES, Choice
+from bridge.fuser.convs.taps import TAP_FORMS
 from bridge.fuser.convs.variants import FOLDS, FORMS, Variant, promising_variants
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.pose import Merge, Pose, Problem
+from cupy_kernels.convs.taps import Taps
 from cupy_kernels.runtime.device import EMULATED
 
 gpu = pytest.mark.gpu
@@ -50,6 +52,38 @@ def test_any_conv_in_any_pose_keeps_infinities_and_nans_in_place(
             found = models.fuse(layer.to(device))(x)
         assert ("merge_weight" if is_merged else "pose_weight") in names(launches)
         assert_exact(found, expected, f"{layer}, {variant}")
+
+
+@pytest.mark.parametrize("form", TAP_FORMS)
+def test_taps_move_into_the_output_channels(form, device, planning_only, impose):
+    """Some taps meet only padding, which torch multiplies too."""
+    rng = random.Random(form)
+    impose(form)
+    for count in range(12):
+        rank = 2 if form == "rows" else count % 3 + 1
+        kernel, dilation = rng.choices([1, 2, 3], k=rank), rng.choices([1, 2, 6], k=rank)
+        padding = [
+            (k - 1) * d // 2 + rng.randrange(2) for k, d in zip(kernel, dilation, strict=True)
+        ]
+        make = getattr(nn, f"Conv{rank}d")
+        layer = with_exact_numbers(make(3, rng.choice([4, 12]), kernel, 1, padding, dilation))
+        x = torch.empty(2, 3, *rng.choices([2, 5, 8], k=rank)).random_(-3, 4)
+        # Whether torch's own float32 conv multiplies its padding depends on the algorithm.
+        spoil(rng, layer.weight.data if count % 2 and (form == "rows" or rank == 1) else x)
+        expected = in_float64(layer)(x.double())
+        with torch.no_grad(), bridge.trace() as launches:
+            found = models.fuse(layer.to(device))(x.to(device))
+        assert "sum_taps" in names(launches)
+        assert_exact(found, expected, f"{layer}, {x.shape}")
+
+
+def test_a_taps_part_may_overflow_where_the_sum_does_not(device, planning_only, impose):
+    layer = nn.Conv1d(1, 8, 2, bias=False).to(device, torch.float16)
+    layer.weight.data[:] = torch.tensor([3, -2])
+    impose("columns")
+    with torch.no_grad():
+        found = models.fuse(layer)(layer.weight.new_full((1, 1, 4), 2**15))
+    assert found.unique().tolist() == [2**15]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -247,5 +281,7 @@ def test_the_kernels_compile():
     pose = Pose(Problem(1, 8, 8, (Dim(),) * 3, False, "float16"), "windows")
     plans = [pose.weight_plan("float32"), pose.input_plan("float32", packed=True)[0]]
     plans += [pose.weight_backward_plan(), Merge(pose.problem, 1).weight_plan("float32")]
+    taps = Taps(pose.problem, by_rows=True)
+    plans += [taps.weight_plan("float32"), taps.sum_plan("float32")]
     for plan in (*plans, pose.inspect_plan(), pose.mend_plan("float32", "float32", EMULATED)):
         assert_compiles(plan.kernel)

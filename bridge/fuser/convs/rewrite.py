@@ -26,6 +26,7 @@ from .region import (
     substituted,
     with_chain,
 )
+from .taps import TapsConv, taps_of
 from .variants import EAGER, FEW_CHANNELS, FLIPPED, FORMS, UPSAMPLING, Variant, can_fuse, can_merge
 
 
@@ -45,6 +46,8 @@ def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> 
         return with_function(region, function, in_words(conv, variant))
     if variant == FLIPPED and Flip(conv.problem).fits:
         return with_function(region, FlippedConv(conv), in_words(conv, variant))
+    if taps := taps_of(conv, variant.form):
+        return with_function(region, TapsConv(conv, taps), in_words(conv, variant))
     if variant == UPSAMPLING and (repeats := repeats_of(region)):
         folded = upsampling_pose(conv, repeats)
         return (
@@ -244,6 +247,9 @@ def in_words(conv: Conv, variant: Variant) -> str:
         return _pose_in_words(conv, pose)
     if variant == FLIPPED:
         return "as a plain conv with the flipped weight"
+    if taps := taps_of(conv, variant.form):
+        moved = "as a matmul for each row of taps"
+        return moved if taps.by_rows else "with its columns of taps in the output channels"
     if variant.merge > 1:
         return f"with every {variant.merge} groups merged"
     return "as a matmul" if variant.form == "matmul" else "in channels_last"
