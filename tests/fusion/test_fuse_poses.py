@@ -19,6 +19,7 @@ from bridge.fuser.convs import tuning
 from bridge.fuser.convs.choices import FINISHES, Choice
 from bridge.fuser.convs.taps import TAP_FORMS
 from bridge.fuser.convs.variants import FOLDS, FORMS, Variant, promising_variants
+from cupy_kernels.convs.bands import Bands
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.pose import Merge, Pose, Problem
 from cupy_kernels.convs.taps import Taps
@@ -74,6 +75,24 @@ def test_taps_move_into_the_output_channels(form, device, planning_only, impose)
         with torch.no_grad(), bridge.trace() as launches:
             found = models.fuse(layer.to(device))(x.to(device))
         assert "sum_taps" in names(launches)
+        assert_exact(found, expected, f"{layer}, {x.shape}")
+
+
+def test_a_depthwise_conv_as_banded_matrices(device, planning_only, impose):
+    rng = random.Random(0)
+    impose("bands")
+    for count, width in enumerate([3, 8, 14, 28, 60, 64, 65, 130] * 2):
+        rank, is_transposed = rng.choice([1, 2, 2]), count >= 8
+        kernel, dilation = rng.choices([2, 3, 7], k=rank), rng.choices([1, 1, 2], k=rank)
+        padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
+        make = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")
+        layer = with_exact_numbers(make(16, 16, kernel, 1, padding, groups=16, dilation=dilation))
+        x = torch.empty(2, 16, *[4] * (rank - 1), width).random_(-3, 4)
+        spoil(rng, layer.weight.data if rank == 1 and not is_transposed else x)
+        expected = in_float64(layer)(x.double())
+        with torch.no_grad(), bridge.trace() as launches:
+            found = models.fuse(layer.to(device))(x.to(device))
+        assert "read_bands" in names(launches)
         assert_exact(found, expected, f"{layer}, {x.shape}")
 
 
@@ -283,5 +302,6 @@ def test_the_kernels_compile():
     plans += [pose.weight_backward_plan(), Merge(pose.problem, 1).weight_plan("float32")]
     taps = Taps(pose.problem, by_rows=True)
     plans += [taps.weight_plan("float32"), taps.sum_plan("float32")]
+    plans += [Bands(pose.problem).make_plan("float32")[0], Bands(pose.problem).read_plan("float32")]
     for plan in (*plans, pose.inspect_plan(), pose.mend_plan("float32", "float32", EMULATED)):
         assert_compiles(plan.kernel)

@@ -12,6 +12,7 @@ from cupy_kernels.reductions.ir.nodes import Chain, Node, Output, Shape, dense_s
 from ..lower.layout import channels_last, same_layout
 from ..lower.lazy import dtype_name
 from ..steps import Step, executor_of
+from .bands import BandedConv, bands_of
 from .conv import Conv, EagerConv, MatmulConv
 from .epilogue import adds_only_its_bias, epilogue_of
 from .flipped import FlippedConv
@@ -48,6 +49,8 @@ def steps_of(region: ConvRegion, variant: Variant, registers: Iterator[int]) -> 
         return with_function(region, FlippedConv(conv), in_words(conv, variant))
     if taps := taps_of(conv, variant.form):
         return with_function(region, TapsConv(conv, taps), in_words(conv, variant))
+    if variant.form == "bands" and (bands := bands_of(conv)):
+        return with_function(region, BandedConv(conv, bands), in_words(conv, variant))
     if variant == UPSAMPLING and (repeats := repeats_of(region)):
         folded = upsampling_pose(conv, repeats)
         return (
@@ -250,6 +253,8 @@ def in_words(conv: Conv, variant: Variant) -> str:
     if taps := taps_of(conv, variant.form):
         moved = "as a matmul for each row of taps"
         return moved if taps.by_rows else "with its columns of taps in the output channels"
+    if variant.form == "bands":
+        return "as banded matrices"
     if variant.merge > 1:
         return f"with every {variant.merge} groups merged"
     return "as a matmul" if variant.form == "matmul" else "in channels_last"
