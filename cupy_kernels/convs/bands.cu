@@ -70,17 +70,17 @@ make_bands(Image<const T> x, Image<const W> given, Image<T> cells, Image<T> pose
   const Square square((blockIdx.x - weight_blocks) * BLOCK + threadIdx.x, cells, tiling.cell);
   if (square.sample >= cells.shape[0]) return;
   const T* pixels = &x(square.sample, square.channel, 0, square.line, 0);
-  float values[PACK][PACK] = {};
+  const int first = square.tile * tiling.step - tiling.lead + square.slot, last = pose.dim[2].input - 1;
+  float values[PACK][PACK];
 #pragma unroll
-  for (int i = 0; i < PACK; ++i) {
-    const int pixel = square.tile * tiling.step - tiling.lead + square.slot + i;
-    if (pixel >= 0 && pixel < pose.dim[2].input) ck::load<PACK>(pixels + pixel * pose.inputs, values[i]);
+  for (int i = 0; i < PACK; ++i) {  // With no branch in it, its loads overlap.
+    ck::load<PACK>(pixels + min(max(first + i, 0), last) * pose.inputs, values[i]);
   }
 #pragma unroll
   for (int channel = 0; channel < PACK; ++channel) {
     float slots[PACK];
 #pragma unroll
-    for (int i = 0; i < PACK; ++i) slots[i] = values[i][channel];
+    for (int i = 0; i < PACK; ++i) slots[i] = unsigned(first + i) <= unsigned(last) ? values[i][channel] : 0;
     ck::store<PACK>(cells.data + square.in_cells + channel * tiling.cell, slots);
   }
 }

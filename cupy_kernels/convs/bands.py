@@ -23,7 +23,7 @@ class Bands:
 
     Attributes:
         struct, tiling: the kernels' `Pose` and `Tiling`.
-        cells_shape, weight_shape, result_shape: of the 2-d conv that torch runs, which has `groups`,
+        cells_shape, weight_shape, result_shape: of the 2-d conv that torch runs. It has `groups`,
             and along its last dim the `padding`.
     """
 

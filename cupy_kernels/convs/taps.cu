@@ -47,13 +47,14 @@ sum_taps(Image<const T> parts, const T* of_padding, Image<const T> x, Image<cons
   for (int row = 0; row < (by_rows ? height.kernel : 1); ++row) {
     const int line = outputs[1] + (by_rows ? row * height.dilation - height.padding : 0);
     const T* pixels = &parts(row * result.shape[0] + sample, first, outputs[0], line, 0);
+    const unsigned row_width = line >= 0 && line < parts.shape[3] ? width.input : 0;
     const T* padding = of_padding + row * width.kernel * pose.outputs + first;
 #pragma unroll 3
     for (int column = 0; column < width.kernel; ++column) {
       const int pixel = outputs[2] + column * width.dilation - width.padding;
-      const bool is_inside = line >= 0 && line < parts.shape[3] && pixel >= 0 && pixel < width.input;
+      const T* part = pixels + pixel * parts.stride[4];
       float values[PACK];
-      ck::load<PACK>((is_inside ? pixels + pixel * parts.stride[4] : padding) + column * pose.outputs, values);
+      ck::load<PACK>((unsigned(pixel) < row_width ? part : padding) + column * pose.outputs, values);
 #pragma unroll
       for (int i = 0; i < PACK; ++i) sums[i] += values[i];
     }
