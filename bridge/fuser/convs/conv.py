@@ -1,7 +1,7 @@
 """A conv that torch runs as it was given: in channels_last, as in eager mode, or as a matmul."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -127,6 +127,17 @@ class Conv:
     def eager_strides(self, shape: Shape) -> Shape:
         """Dense strides in the layout in which eager torch runs it."""
         return dense_strides(shape, (0, *range(2, len(shape)), 1) if self.eager_last else None)
+
+    def with_computed_weight(self) -> "Conv":
+        """The same, for a weight that a chain stores as the conv needs it."""
+        shape = self.weight_shape
+        return replace(
+            self,
+            weight_strides=dense_strides(shape, (0, *range(2, len(shape)), 1)),
+            weight_dtype=self.dtype,
+            plain_gradient=False,
+            computed_weight=True,
+        )
 
     def with_eager_gradient(self, weight: Tensor) -> Tensor:
         """The weight, through views whose backward lays its gradient out as in eager torch."""

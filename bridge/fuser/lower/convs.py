@@ -12,7 +12,7 @@ from cupy_kernels.reductions.ir.nodes import Node, dense_strides
 
 from ..convs.conv import Conv, Geometry
 from .layout import autocast_dtype, channels_last, is_contiguous, suggests_channels_last
-from .lazy import Lazy, Role, floating, fused, owner_of
+from .lazy import Lazy, Role, floating, fused
 from .pools import per_dim
 from .table import Kind, lowers
 from .views import reshape
@@ -56,7 +56,6 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
         and (x.device.type == "cpu" or torch.backends.cudnn.enabled)
     ):
         is_plain = is_contiguous(weight) and not suggests_channels_last(x)
-        is_computed = weight.build is not None and owner_of(weight).build is not None
         result.role = Role.CONV
         result.call = Conv(
             geometry,
@@ -64,13 +63,12 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
             dtype,
             x.device,
             weight.shape,
-            channels_last(weight.shape) if is_computed else weight.strides,
-            dtype if is_computed else weight.dtype,
-            plain_gradient=is_plain and torch.is_grad_enabled() and not is_computed,
+            weight.strides,
+            weight.dtype,
+            plain_gradient=is_plain and torch.is_grad_enabled(),
             eager_input=x.strides,
             eager_last=is_last,
             has_bias=bias is not None,
-            computed_weight=is_computed,
         )
         result.reason = "a conv, in channels_last"
     if bias is None:

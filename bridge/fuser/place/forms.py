@@ -10,7 +10,7 @@ from cupy_kernels.reductions.ir.nodes import Shape
 
 from ..convs.conv import Conv
 from ..lower.layout import channels_last, dense_like
-from ..lower.lazy import Lazy, Role
+from ..lower.lazy import Lazy, Role, owner_of
 
 IN_TORCH = (Role.CONV, Role.MOVABLE, Role.TORCH)
 
@@ -25,6 +25,12 @@ class Form(NamedTuple):
 def any_layout(value: Lazy) -> Form:
     """The value in its own dtype, however it is laid out."""
     return Form(value.dtype, None)
+
+
+def _is_free(weight: Lazy, exact: Container[Lazy]) -> bool:
+    """Whether a chain may store it in any form. If it is returned, the conv must read that."""
+    owner = owner_of(weight)
+    return weight.build is not None and owner.build is not None and owner not in exact
 
 
 class Forms:
@@ -44,6 +50,8 @@ class Forms:
             follows = value.role is not Role.TORCH and after_conv.intersection(value.operands)
             if value.role is Role.CONV or follows:
                 after_conv.add(value)
+            if isinstance(value.call, Conv) and _is_free(value.operands[1], exact):
+                value.call = value.call.with_computed_weight()
 
         self._written: dict[Lazy, Form] = {}
         self._moved: set[Lazy] = set()
