@@ -178,6 +178,30 @@ def test_each_way_that_would_be_measured_is_accurate(
         assert ("pose_weight" in names(launches)) == (variant.form in FORMS)
 
 
+OFFERED = {
+    "columns": (lambda: nn.Conv2d(32, 8, 3, padding=1), (2, 32, 5, 7)),
+    "rows": (lambda: nn.Conv2d(32, 8, 3, padding=4, dilation=4), (2, 32, 7, 6)),
+    "bands": (lambda: nn.Conv2d(16, 16, 7, padding=3, groups=16), (2, 16, 5, 14)),
+}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, *(pytest.param(each, marks=gpu) for each in (torch.float32, torch.float16))],
+)
+@pytest.mark.parametrize("form", OFFERED)
+def test_moved_taps_and_bands_are_offered_and_accurate(
+    form, dtype, device, planning_only, impose, monkeypatch
+):
+    make, shape = OFFERED[form]
+    module = nn.Sequential(make(), nn.Tanh()).to(device, dtype)
+    x = channels_last(randn(*shape, device=device, dtype=dtype))
+    assert Variant(form) in ways_of(module, x, monkeypatch)
+    impose(form)
+    check_fused(module, x)
+    check_fused(module, x, grad=True)
+
+
 CHAINS = {
     "transposed back": lambda m, y: y.tanh(),
     "pool": lambda m, y: F.max_pool2d(y, 3, 2, 1),

@@ -1,21 +1,26 @@
 """The part of the workload that surrounds a posed conv. A case is a function of the device."""
 
+import dataclasses
 from functools import partial
 from unittest import mock
 
 import torch
 
+from bridge.fuser.convs.bands import BandedConv
 from bridge.fuser.convs.conv import Conv, Geometry
 from bridge.fuser.convs.flipped import FlippedConv
 from bridge.fuser.convs.fused import FoldWeights, FusedConv
 from bridge.fuser.convs.posed import MergedConv, PosedConv
 from bridge.fuser.convs.rewrite import upsampling_pose
+from bridge.fuser.convs.taps import TapsConv
 from bridge.fuser.convs.upsampled import Upsampled
 from bridge.fuser.convs.weight_gradients import PosedGradient
 from bridge.fuser.lower.lazy import dtype_name
 from bridge.ops.chain import Executor
+from cupy_kernels.convs.bands import Bands
 from cupy_kernels.convs.epilogue import Folding
 from cupy_kernels.convs.pose import Merge, Pose
+from cupy_kernels.convs.taps import Taps
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, Output, Window
 from tests.sanitize.tensors import BFLOAT, FLOAT, HALF, draw, label
@@ -119,6 +124,21 @@ def epilogue(shape, settings, groups, dtype, device):
         run(x, weight, *folded[3:], first, folded[2]).cpu()
 
 
+def taps(shape, by_rows, dtype, device):
+    conv, x, weight = _conv(False, shape, (3, 1, 1), "nhwc", dtype, device)
+    pose = Taps(conv.problem, by_rows)
+    with mock.patch.object(TapsConv, "_convolve", lambda _, *xs: _spoiled(pose.parts_shape, *xs)):
+        TapsConv(conv, pose)(x, weight).cpu()
+
+
+def bands(shape, dtype, device):
+    conv, x, weight = _conv(False, shape, (3, 1, 1), "nhwc", dtype, device, groups=shape[1])
+    conv = dataclasses.replace(conv, weight_shape=(shape[1], *conv.weight_shape[1:]))
+    pose = Bands(conv.problem)
+    with mock.patch.object(BandedConv, "_convolve", lambda _, *x: _spoiled(pose.result_shape, *x)):
+        BandedConv(conv, pose)(x, weight[: shape[1]]).cpu()
+
+
 _ROWS = [
     # transposed, shape, (kernel, stride, padding), (form, fold, flat), layout, dtype
     (False, (2, 3, 4, 5, 19), (3, 1, 1), ("windows", 8, True), "nchw", FLOAT),
@@ -134,6 +154,10 @@ _OTHERS = [
     (flipped, (2, 8, 3, 5), (3, 2, 1), BFLOAT),
     (weight_gradient, False, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
     (weight_gradient, True, (1, 1, 3, 3), (2, 1, 0), ("patches", 2, False, 2), FLOAT),
+    (taps, (2, 5, 4, 7), True, HALF),
+    (taps, (2, 3, 2, 3, 5), False, FLOAT),
+    (bands, (2, 8, 3, 70), BFLOAT),
+    (bands, (2, 16, 5), FLOAT),
     (upsampled, (2, 3, 6, 12), FLOAT),
     (epilogue, (2, 8, 5, 7), (3, 1, 1), 1, BFLOAT),
     (epilogue, (2, 6, 5, 7), (2, 2, 0), 3, FLOAT),

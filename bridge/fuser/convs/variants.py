@@ -9,11 +9,16 @@ from cupy_kernels.convs.flip import Flip
 from cupy_kernels.convs.pose import Merge, Pose, Problem
 from cupy_kernels.convs.weight_gradient import has_weight_gradient
 
+from .bands import is_worth_banding
 from .conv import Conv
 from .epilogue import adds_only_its_bias, epilogue_of
 from .region import ConvRegion, alone, reads_channels_last, repeats_of
+from .taps import TAP_FORMS, promising_tap_forms
 
-SIMPLE_FORMS = ("channels_last", "contiguous", "eager", "matmul", "upsampling", "flipped")
+SIMPLE_FORMS = (
+    *("channels_last", "contiguous", "eager", "matmul", "upsampling", "flipped", "bands"),
+    *TAP_FORMS,
+)
 FORMS = (*get_args(Form), "blocks")
 FOLDS = (1, 2, 4, 8)
 
@@ -90,6 +95,8 @@ def promising_variants(region: ConvRegion, matmul: bool = True) -> list[Variant]
     variants += [UPSAMPLING] * bool(repeats_of(region))
     variants += [variant for variant in fused if can_fuse(region, variant)]
     variants += [FLIPPED] * _is_worth_flipping(problem)
+    variants += [Variant("bands")] * is_worth_banding(conv)
+    variants += map(Variant, promising_tap_forms(conv, matmul))
     return variants + others + _poses(problem, len(conv.shape) == 5)
 
 
