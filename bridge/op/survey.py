@@ -19,7 +19,9 @@ _STEP_SECONDS, _FEWEST_STEPS = 30e-6, 3
 _GPU_BOUND = 3
 # A step's result is written and read again, and convs do not run at the speed of memory.
 _PASSES = 3
-_NEGLIGIBLE = 0.02
+# The share of the GPU's time that copies may take: always, and where a host that is this many
+# times slower would set the pace.
+_NEGLIGIBLE, _TOLERABLE, _SLOW_HOST = 0.02, 0.1, 2.5
 _WAITING = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
@@ -73,7 +75,8 @@ class Survey(Recording):
             return "they are too few to gain by it"
         if gpu > _GPU_BOUND * host:
             return "the GPU sets the pace, not the host"
-        if gpu + copies > host and copies > _NEGLIGIBLE * gpu:
+        share = _TOLERABLE if gpu < _SLOW_HOST * host else _NEGLIGIBLE
+        if gpu + copies > host and copies > share * gpu:
             return "copying the inputs and results would cost more than it saves"
         return ""
 
