@@ -297,6 +297,19 @@ def test_a_chain_gives_a_computed_weight_the_convs_form(variant, device, plannin
         bridge.check_tensors(models.fuse(module)(x), exact, module(x))
 
 
+def test_a_pool_reads_what_is_stored_for_a_conv():
+    def forward(m, x):
+        y = F.silu(x + m.first(x))
+        return m.shortcut(F.avg_pool2d(y, 2)) + m.second(y)
+
+    convs = {"first": (3, 1, 1), "shortcut": (1,), "second": (2, 2)}
+    module = net(forward, **{name: nn.Conv2d(4, 4, *each) for name, each in convs.items()})
+    x = channels_last(randn(2, 4, 6, 6))
+    check_fused(module, x)
+    with torch.no_grad():
+        assert any(line.startswith("avg_pool2d ->") for line in steps(module, x)[0])
+
+
 @pytest.mark.parametrize("variant", [("channels_last",), ("cells", 2)])
 def test_in_place_the_result_takes_the_convs_memory(variant, device, impose):
     module = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh()).to(device)

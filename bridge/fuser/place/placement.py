@@ -34,6 +34,25 @@ def _ancestors(roots: Iterable[Lazy], stop: Callable[[Lazy], bool]) -> list[Lazy
     return sorted(found, key=lambda value: value.serial)
 
 
+def _pooled(stored: Sequence[tuple[Lazy, Form]], work: Sequence[Lazy]) -> list[tuple[Lazy, Form]]:
+    """Those to store before a pool, whose own kernel would otherwise compute them again.
+
+    With gradients they stay in its chain, whose backward then saves a pass.
+    """
+    if torch.is_grad_enabled() or not stored:
+        return []
+    read = {value.operands[0] for value in work if _is_pool(value)}
+    return [(value, form) for value, form in stored if value in read and form.dtype == value.dtype]
+
+
+def _is_pool(value: Lazy) -> bool:
+    if value.role is not Role.STAGE or value.build is None or len(value.operands) != 1:
+        return False
+    builder, (x,) = ChainBuilder(), value.operands
+    node = value.build(builder, builder.input(x.shape, dtype_name(x.dtype)))
+    return node.op in ("max_pool", "avg_pool")
+
+
 class Placement:
     """The steps that give each of `results` eager's layout and aliasing.
 
@@ -210,7 +229,12 @@ class Placement:
             return
         cone = _ancestors([value for value, _ in targets], self._is_source)
         work = [value for value in cone if self._is_pending(value)]
-        wanted = targets + self._needed_later(work)
+        later = self._needed_later(work)
+        if first := _pooled(later, work):
+            self._chain(first)
+            self._chain(targets)
+            return
+        wanted = targets + later
 
         builder = ChainBuilder()
         nodes: dict[Lazy, Node] = {}
