@@ -116,7 +116,7 @@ def _padded_formula(x: Tensor, dim: int, lead: int, place: int) -> tuple[Tensor]
 class _PaddedSum(Op):
     """A cumsum after some zeros, as an exclusive one is written."""
 
-    stand_ins = True
+    wants_shapes = True
     reads = ()
 
     def __init__(self) -> None:
