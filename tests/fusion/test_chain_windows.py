@@ -33,7 +33,7 @@ def test_pools_and_their_gradients_at_ties_edges_and_nans(device, kind, layout, 
     run = executor(lambda b, x, c: getattr(b, f"{kind}_pool")(b.add(x, c), pool), inputs, layout)
     with bridge.trace() as launches:
         (y,) = run(*inputs)
-        upstream = random(y.shape, device, layout).round_()
+        upstream = random(y.shape, device, layout).round_().abs_()
         grads = torch.autograd.grad(y, inputs, upstream)
     if len(pool.kernel) > 1:
         assert any("bool STRIPS = true" in each.kernel.source.read() for each in launches)

@@ -9,7 +9,7 @@ from ...runtime.device import Device
 from .axes import Axis, fixed_volume, strides_along, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
 from .memory import Buffer, Target
-from .strips import most_taps
+from .strips import is_crowded, most_taps
 from .tiling import Sharing, choose_tiling
 from .trace import Value
 from .work import is_turned, leading, longest_pack, state_size, work_of
@@ -94,7 +94,9 @@ class Geometry:
         """
         held = self.tiling.columns * self.tiling.rows
         loads = held // self.tiling.pack * most_taps(self.grouping)
-        threads = 1024 if held <= 16 and loads < 64 and not self.tiling.strips else 768
+        threads = 1024 if held <= 16 and loads < 64 else 768
+        if self.tiling.strips:
+            threads = 512 if is_crowded(self.grouping, self.tiling, self._work.itemsize) else 768
         if self.grouping.resident is not None and self.tiling.threads > 256:
             threads = 1024
         return max(1, (threads if self._work.is_light else 512) // self.tiling.threads)

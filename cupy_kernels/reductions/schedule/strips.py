@@ -7,12 +7,14 @@ import math
 from ..ir.nodes import Shape
 from .axes import volume
 from .grouping import Grouping, Y
-from .tiling import SECTOR, WARP, Work
+from .tiling import SECTOR, WARP, Tiling, Work
 from .trace import Value
 
 _LONGEST_STRIP = 8
 # The compiler starts all of a thread's loads at once, so they should fit in this many registers.
-_LOAD_REGISTERS = 72
+_LOAD_REGISTERS = 84
+# Past this estimate, a kernel spills if three blocks share a multiprocessor's registers.
+_CROWDED = 120
 
 
 def windows_of(grouping: Grouping) -> list[Value]:
@@ -61,6 +63,14 @@ def for_windows(grouping: Grouping, work: Work, elements: int) -> Work:
     return work
 
 
+def is_crowded(grouping: Grouping, tiling: Tiling, itemsize: int) -> bool:
+    """Whether a thread's strip needs many registers: for its loads, its results and its winners."""
+    loads = _load_registers(grouping, tiling.rows, tiling.pack * itemsize)
+    has_winners = any(value.node.op == "max_pool_winner" for value in grouping.trace.values)
+    states = tiling.rows * tiling.columns * (4 if has_winners else 2)
+    return loads * tiling.columns // tiling.pack + states > _CROWDED or loads > _CROWDED // 2
+
+
 def _gathers(value: Value) -> bool:
     return value.node.op == "resample" and not value.node.resampling.only_moves
 
@@ -70,30 +80,40 @@ def _overlaps(pool: Value) -> bool:
     return any(span > stride for span, stride in zip(window.spans, window.stride, strict=True))
 
 
+def _sliding(grouping: Grouping) -> dict[Value, int]:
+    """The pools that gain from strips, each with its dim along the first outer axis."""
+    axis = grouping.outer[0]
+    return {
+        pool: pool.pool.along.index(axis)
+        for pool in windows_of(grouping)
+        if axis in pool.pool.along and (pool.node.op == "unpool" or _overlaps(pool))
+    }
+
+
+def _load_registers(grouping: Grouping, rows: int, pack_bytes: int) -> int:
+    loads = sum(_loads(pool, dim, rows) for pool, dim in _sliding(grouping).items())
+    return loads * math.ceil(pack_bytes / 4)
+
+
 def _strip_length(grouping: Grouping, work: Work, most: int) -> int:
     """How many neighbours along the first outer axis a thread should hold, or 0 for no strips."""
     axis, width = grouping.outer[0], volume(grouping.inner)
-    sliding = [
-        pool
-        for pool in windows_of(grouping)
-        if axis in pool.pool.along and (pool.node.op == "unpool" or _overlaps(pool))
-    ]
+    sliding = _sliding(grouping)
     is_wide = work.resident is not None and width > WARP * work.pack
     # A warp's strips lie apart, so each row must fill its sectors alone.
     is_narrow = width * work.itemsize < 2 * SECTOR
     if not sliding or axis.batched or work.resident == Y or is_wide or is_narrow:
         return 0
-    dims = {pool: pool.pool.along.index(axis) for pool in sliding}
-    strides = [p.node.window.stride[dim] for p, dim in dims.items() if p.node.op == "unpool"]
+    strides = [p.node.window.stride[dim] for p, dim in sliding.items() if p.node.op == "unpool"]
 
     def fits(rows: int) -> bool:
-        loads = sum(_loads(pool, dim, rows) for pool, dim in dims.items())
-        return loads * math.ceil(work.pack * work.itemsize / 4) <= _LOAD_REGISTERS
+        return _load_registers(grouping, rows, work.pack * work.itemsize) <= _LOAD_REGISTERS
 
     def cost(rows: int) -> float:
-        """A strip's setup takes about as long as one more row."""
+        """A strip's setup takes as long as one more row. One that may be cut has more tests."""
         is_in_phase = all(rows % stride == 0 for stride in strides)
-        return math.ceil(axis.size / rows) * (rows + 1) * (1 if is_in_phase else 1.5)
+        factor = (1 if is_in_phase else 1.5) * (1.15 if axis.size % rows else 1)
+        return math.ceil(axis.size / rows) * (rows + 1) * factor
 
     lengths = range(2, min(most, _LONGEST_STRIP, axis.size) + 1)
     return min(filter(fits, lengths), key=cost, default=0)

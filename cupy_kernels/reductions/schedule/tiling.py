@@ -94,6 +94,8 @@ def _for_merging(parts: int) -> Tiling:
 
 def _candidates(work: Work) -> Iterator[Tiling]:
     most = 32 if work.resident is not None else max(2 * work.elements, work.pack)
+    if work.strip and work.resident is None:
+        most = work.elements
     is_free = work.resident is None and not work.sweeps_alone
     for threads in (256,) if is_free else (256, 128, 512, 1024):
         for threads_x in (2**power for power in range(threads.bit_length())):
