@@ -18,6 +18,7 @@ from .convs.tuning import Budget
 from .dynamo import without_dispatch_modes
 from .errors import refuse
 from .explain import report
+from .kept_vectors import gather_kept_vectors
 from .lower.table import Kind, lowering_of
 from .place.echoes import with_echoes
 from .planner import Numbers, Planner, Segment
@@ -86,7 +87,7 @@ class Interpreter:
                     steps=arrange_convs(segment.steps, trained, tuned, budget)
                 )
             steps = gather_casts(segment.steps, given)
-            steps = with_echoes(steps) if is_trained else steps
+            steps = gather_kept_vectors(with_echoes(steps), given) if is_trained else steps
             segment = self._complete(segment._replace(steps=steps))
             compile_ahead(segment.steps, given)
             if tuned and is_capturing():

@@ -21,6 +21,7 @@ class GrowingCat:
         shape, strides, dtype: those of the whole tensor.
         copies: for each piece, ``copy(destination, piece)``.
         earlier: which piece is the cat before this one, if any.
+        of_convs: the pieces that convs made. torch would make their gradients dense twice.
     """
 
     dim: int
@@ -30,6 +31,7 @@ class GrowingCat:
     dtype: torch.dtype
     copies: tuple[Callable[[Tensor, Tensor], object], ...]
     earlier: int | None
+    of_convs: tuple[int, ...] = ()
 
     def __call__(self, *pieces: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or is_traced() or needs_formula():
@@ -64,13 +66,17 @@ class GrowingCat:
 class _Grow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cat: GrowingCat, *pieces: Tensor) -> Tensor:
-        ctx.dim, ctx.sizes = cat.dim, [piece.shape[cat.dim] for piece in pieces]
+        ctx.cat, ctx.sizes = cat, [piece.shape[cat.dim] for piece in pieces]
         ctx.set_materialize_grads(False)
         return cat.fill(pieces)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        parts = [None] * len(ctx.sizes) if grad is None else grad.split(ctx.sizes, ctx.dim)
+        if grad is None:
+            return (None,) * (1 + len(ctx.sizes))
+        parts = list(grad.split(ctx.sizes, ctx.cat.dim))
+        for index in ctx.cat.of_convs:
+            parts[index] = parts[index].movedim(1, -1).contiguous().movedim(-1, 1)
         return None, *parts
 
 

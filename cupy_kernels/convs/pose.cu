@@ -3,34 +3,47 @@
 #include "pack.cuh"
 #include "pose.cuh"
 
-constexpr int CELLS_PER_THREAD = 8;
+constexpr int CELLS_PER_THREAD = 8, OUTPUTS_PER_THREAD = 8;
 
-// One thread for each element of `posed`, which is dense in channels_last. Also clears `flag`.
+// Fills `posed`, which is dense in channels_last, and clears `flag`. Finding the taps is most of the
+// work, so a thread takes the same element of several output channels.
 template <class W, class T>
 __global__ void __launch_bounds__(BLOCK)
 pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
-  const unsigned element = blockIdx.x * BLOCK + threadIdx.x;
-  if (element == 0 && flag) *flag = 0;
-  if (element >= posed.size()) return;
-  unsigned rest = element, channel = split(rest, posed.shape[1]);
+  unsigned rest = blockIdx.x * BLOCK + threadIdx.x;
+  if (rest == 0 && flag) *flag = 0;
+  const int posed_in = split(rest, posed.shape[1]);
+  unsigned channel = posed_in;
   int at[3], first[3], last[3], taps[3];
   for (int axis = 2; axis >= 0; --axis) at[axis] = split(rest, posed.shape[axis + 2]);
-  const int in = split(channel, pose.inputs), out = split(rest, pose.outputs);
+  const int in = split(channel, pose.inputs);
+  const int out = split(rest, ck::ceil_div(pose.outputs, OUTPUTS_PER_THREAD)) * OUTPUTS_PER_THREAD;
+  const i64 row = i64(rest) * pose.outputs + out;
+  if (row >= posed.shape[0]) return;
   for (int axis = 2; axis >= 0; --axis) {
     const Dim& d = pose.dim[axis];
     const int pixel = (at[axis] * d.cell + split(channel, d.cell)) * d.gap - d.reach;
     pose.taps(axis, split(rest, d.period) - d.shift, pixel, first[axis], last[axis]);
   }
-  float sum = 0;
+  float sums[OUTPUTS_PER_THREAD] = {};
   // What is left of `channel` is not zero in those that only pad a cell.
   for (taps[0] = first[0]; taps[0] <= last[0] && channel == 0; ++taps[0]) {
     for (taps[1] = first[1]; taps[1] <= last[1]; ++taps[1]) {
       for (taps[2] = first[2]; taps[2] <= last[2]; ++taps[2]) {
-        sum += float(T(pose.weight(given, out, in, taps)));
+        const W* from = &given(pose.transposed ? in : out, pose.transposed ? out : in, taps[0], taps[1], taps[2]);
+        const i64 stride = pose.transposed ? given.stride[1] : given.stride[0];
+#pragma unroll
+        for (int i = 0; i < OUTPUTS_PER_THREAD; ++i) {
+          if (out + i < pose.outputs) sums[i] += float(T(float(from[i * stride])));
+        }
       }
     }
   }
-  posed.data[element] = T(sum);
+  T* to = &posed(row, posed_in, at[0], at[1], at[2]);
+#pragma unroll
+  for (int i = 0; i < OUTPUTS_PER_THREAD; ++i) {
+    if (out + i < pose.outputs) to[i * posed.stride[0]] = T(sums[i]);
+  }
 }
 
 // The way back: a tap's gradient is the sum of its copies', at most one in each phase. One thread for

@@ -15,7 +15,7 @@ from .dims import Dim, Form, PosedDim, pose_dim, unposed_dim, waste
 SOURCE = Path(__file__).with_suffix(".cu")
 
 BLOCK = 256
-_CELLS_PER_THREAD = 8
+_CELLS_PER_THREAD = _OUTPUTS_PER_THREAD = 8
 _MENDING_BLOCKS_PER_MULTIPROCESSOR = 4
 _MOST_BLOCKS_ALONG_Y = 65535
 _MOST_INDICES = 2**29  # Within a plane or a weight, the kernels count in 32 bits.
@@ -78,7 +78,11 @@ class Posing:
     def weight_plan(self, weight_dtype: str) -> Plan:
         """Plan the kernel that makes the weight."""
         kernel = kernel_of(*self._weight_kernel, weight_dtype, self.problem.dtype)
-        return Plan(kernel, -(-math.prod(self.weight_shape) // BLOCK), BLOCK)
+        return Plan(kernel, -(-self._weight_threads // BLOCK), BLOCK)
+
+    @property
+    def _weight_threads(self) -> int:
+        return math.prod(self.weight_shape)
 
     def inspect_plan(self) -> Plan:
         """Plan ``pose_inspect``."""
@@ -187,6 +191,11 @@ class Pose(Posing):
     def is_a_view(self) -> bool:
         """Whether the result lies in memory just as the given conv's does in channels_last."""
         return self.is_whole and self.dims[0].period == self.dims[1].period == 1
+
+    @property
+    def _weight_threads(self) -> int:
+        outputs = self.problem.outputs
+        return math.prod(self.weight_shape) // outputs * -(-outputs // _OUTPUTS_PER_THREAD)
 
     def input_plan(self, x_dtype: str, packed: bool) -> tuple[Plan, int]:
         """Plan ``pose_input``, and count its blocks for each plane."""

@@ -68,6 +68,20 @@ def test_a_result_and_a_bias_may_change_before_backward(like_eager):
     like_eager(scenario, lambda m, x: ((h := m.conv(x) + 1), h.tanh()), conv=conv())
 
 
+def test_many_biases_are_kept_by_one_launch(device):
+    layers = [each for _ in range(8) for each in (nn.Conv2d(3, 3, 1), nn.Tanh())]
+    module, x = nn.Sequential(*layers).to(device), randn(2, 3, 4, 4, device=device)
+    expected = torch.autograd.grad(module(x).square().sum(), list(module.parameters()))
+    with bridge.trace() as launches:
+        y = models.fuse(module)(x)
+    assert sum("cast_many" in launch.name for launch in launches) == 1
+    with torch.no_grad():
+        for layer in layers[::2]:
+            layer.bias.add_(1)
+    found = torch.autograd.grad(y.square().sum(), list(module.parameters()))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_a_buffer_may_change_through_its_data(like_eager):
     def forward(m, x):
         y = (x - m.center).tanh()

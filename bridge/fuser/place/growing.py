@@ -76,7 +76,10 @@ def _share(run: Sequence[_Member], strides: Shape) -> None:
         pieces = (*before, earlier, *after) if earlier else after
         copies = tuple(_copier(piece, whole) for piece in pieces)
         place = len(before) if earlier else None
-        value.call = GrowingCat(dim, start, whole.shape, strides, whole.dtype, copies, place)
+        of_convs = tuple(index for index, piece in enumerate(pieces) if piece.role is Role.CONV)
+        value.call = GrowingCat(
+            dim, start, whole.shape, strides, whole.dtype, copies, place, of_convs
+        )
         value.role, value.operands, value.build = Role.SHARED, pieces, None
         value.reason = "a view of a tensor that later cats share, into which new pieces are copied"
         start += sum(piece.shape[dim] for piece in before)
