@@ -17,6 +17,8 @@ using Real = decltype(ck::Compute<In>() + ck::Compute<Out>());
 enum Job { SUM, PRODUCT, PRODUCT_GRADIENT };
 enum Mask { NO_MASK, MASK_INPUT, MASK_RESULT };
 
+constexpr i64 FAR = 1 << 20;  // Past all that a team holds in one step.
+
 // What a run of elements does to the value before it: scale * value + shift. A sum has no use for
 // the scale, nor a product for the shift, and the compiler drops them.
 struct Run {
@@ -47,6 +49,15 @@ template <int WIDTH> __device__ __forceinline__ Run scan_lanes(Run& run) {
   return lane == 0 ? Run() : before;
 }
 
+// Writes the elements of a pack from `first` up to `past`.
+__device__ __forceinline__ void store_within(Out* to, const Real* y, int first, int past) {
+  if (first <= 0 && past >= PACK) return ck::store<PACK>(to, y);
+#pragma unroll
+  for (int k = 0; k < PACK; ++k) {
+    if (first <= k && k < past) ck::store<1>(to + k, y + k);
+  }
+}
+
 // The gradient of y = cumprod(x) at i is y[i - 1] s[i], where s[i] = g[i] + x[i + 1] s[i + 1].
 // It never divides, so zeros need no care. There `input` is g, and `factors` and `products` are x and y.
 __global__ void __launch_bounds__(256) scan(
@@ -61,6 +72,7 @@ __global__ void __launch_bounds__(256) scan(
   const int skipped = SHIFTED ? (REVERSE ? -(start + length) : start) & (PACK - 1) : 0;
   // A team past the end has no elements, but takes part in its warp's shuffles.
   const i64 end = row < outer ? min(begin + span, length + skipped) : 0;
+  const i64 gap = PACK == 1 ? inner : 1;
   const In* line = input + row * input_stride + column;
   Run* total = reinterpret_cast<Run*>(totals) + (row * inner + column) * segments + segment;
   Run carry = !TOTALS_ONLY && segment > 0 && row < outer ? total[-1] : Run();
@@ -72,8 +84,13 @@ __global__ void __launch_bounds__(256) scan(
       const i64 walked = first + item * LANES * PACK - skipped;
       return REVERSE ? length - PACK - walked : walked;
     };
+    // A shifted line's bounds are taken relative to the first pack, so that each test has 32 bits.
+    const auto relative = [=](i64 i) { return int(max(-FAR, min(i - index(0), i64(FAR)))); };
+    const int first_read = relative(lead), first_written = relative(0);
+    const int past = row < outer ? relative(length) : int(-FAR);
+    const auto place_of = [](int item, int k) { return (REVERSE ? -item : item) * LANES * PACK + k; };
     const auto is_read = [=](int item, int k) {
-      return is_inside(item) && (!SHIFTED || ck::u64(index(item) + k - lead) < ck::u64(length - lead));
+      return SHIFTED ? (first_read <= place_of(item, k)) & (place_of(item, k) < past) : is_inside(item);
     };
 
     // All loads come first, so that they are in flight together.
@@ -86,8 +103,8 @@ __global__ void __launch_bounds__(256) scan(
 #pragma unroll
       for (int k = 0; k < PACK; ++k) {
         if (!SHIFTED || !is_read(item, k)) continue;
-        values[item].item[k] = line[PACK == 1 ? (i - lead) * inner : i + k - lead];
-        if (MASK != NO_MASK) kept[item].item[k] = mask[at + k];
+        values[item].item[k] = (line + (index(0) - lead) * gap)[place_of(item, k) * gap];
+        if (MASK != NO_MASK) kept[item].item[k] = (mask + start + index(0))[place_of(item, k)];
       }
       if (SHIFTED || !is_inside(item)) continue;
       values[item] = *reinterpret_cast<const ck::Pack<In, PACK>*>(line + i * inner);
@@ -119,15 +136,11 @@ __global__ void __launch_bounds__(256) scan(
         if (JOB == PRODUCT_GRADIENT) y[k] *= last_product[item];
         if (MASK == MASK_RESULT) y[k] *= Real(kept[item].item[k]);
       }
-      if (TOTALS_ONLY || !is_inside(item)) continue;
-      const i64 i = index(item);
-      if (!SHIFTED || (i >= 0 && i + PACK <= length)) {
-        ck::store<PACK>(result + start + i * inner, y);
-      } else {
-#pragma unroll
-        for (int k = 0; k < PACK; ++k) {
-          if (i + k >= 0 && i + k < length) ck::store<1>(result + start + i + k, y + k);
-        }
+      if constexpr (SHIFTED && !TOTALS_ONLY) {
+        const int place = place_of(item, 0);
+        store_within(result + start + index(0) * gap + place * gap, y, first_written - place, past - place);
+      } else if (!TOTALS_ONLY && is_inside(item)) {
+        ck::store<PACK>(result + start + index(item) * inner, y);
       }
     }
     carry = carry.then(step);
