@@ -26,7 +26,7 @@ OWN_WORKERS = True
 TARGETS = {"forward": 85, "backward": 80}
 LARGE_PASS = 256e6
 # These take a large tensor, and touch next to none of it.
-_SPARSE = ("pose_inspect", "pose_mend")
+_SPARSE = ("pose_inspect", "pose_mend", "mend_weight_gradient")
 
 
 class Pass(NamedTuple):

@@ -6,7 +6,7 @@ Eager's backward reads no bias, so one may change before ours, which does. See `
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def gather_kept_vectors(given_steps: Sequence[Step], given: Mapping[int, Any]) -
     return [each for before, step in zip(ahead, steps, strict=True) for each in (*before, step)]
 
 
-def _is_trained_vector(value: Any) -> bool:
+def _is_trained_vector(value: Any) -> TypeGuard[Tensor]:
     """No step writes to one that is trained: such a write ends the plan."""
     if not (torch.is_tensor(value) and value.requires_grad and value.dtype in _DTYPES):
         return False

@@ -140,8 +140,10 @@ class ConvTuner:
     ) -> Iterator[tuple[float, Variant, Variant]]:
         """The time of both gradients, for variants that share their copy and might beat `apart`."""
         for data, time in of_data.items():
-            weight, copy = self._passes.sharing(data) or (None, None)
-            if weight in of_weight and copy and max(time, of_weight[weight]) < apart:
+            if not (sharing := self._passes.sharing(data)):
+                continue
+            weight, copy = sharing
+            if max(time, of_weight.get(weight, math.inf)) < apart:
                 race = self._race("shared", inputs, (), (CELLS,))
                 self._enter(race, {data: [copy]}, checked=False)
                 yield time + of_weight[weight] - race.times.get(data, 0.0), data, weight
