@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from itertools import islice
 
 import pytest
 import torch
@@ -34,8 +35,25 @@ def pytest_report_header():
     return f"kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}{held}"
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """xdist's worksteal gives each worker one stretch of the tests. Start each with long ones."""
+    workers = getattr(config, "workerinput", {}).get("workercount")
+    if not workers:
+        return
+    long = [item for item in items if item.get_closest_marker("long")]
+    others = (item for item in items if not item.get_closest_marker("long"))
+    ordered = []
+    for worker in range(workers):
+        end = len(ordered) + (len(items) - len(ordered)) // (workers - worker)
+        ordered += long[worker::workers]
+        ordered += islice(others, max(0, end - len(ordered)))
+    items[:] = [*ordered, *others]
+
+
 def pytest_collection_finish():
     gc.freeze()  # Later collections need not walk through all that was imported.
+    gc.set_threshold(10_000, 5, 5)  # Dynamo makes many short-lived objects.
 
 
 def pytest_runtest_setup(item):

@@ -78,7 +78,10 @@ def check_fused(module, *inputs, strict=True, grad=False):
     bridge.check(fused, module, *inputs, grad=grad, repeatable=False)
     with torch.no_grad():
         twin = copy.deepcopy(module)
-        assert_alike(models.fuse(twin, strict=strict)(*inputs), twin(*inputs))
+        ours = fused(*inputs)
+        for buffer, before in zip(module.buffers(), twin.buffers(), strict=True):
+            buffer.data.copy_(before)
+        assert_alike(ours, twin(*inputs))
     return fused
 
 
