@@ -18,9 +18,10 @@ from cupy_kernels.reductions.ir.pointwise import ROWS
 with torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import core
 
-# For each op's samples it searches the stack for a unittest, which is slow, and finds none.
-common_utils.extract_test_fn = lambda: None
+# For each sample, torch searches the stack for a unittest, which is slow, and finds none.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 # The forms that stay in torch, by the reason that a user is given.
 STAY_IN_TORCH = "|".join(
