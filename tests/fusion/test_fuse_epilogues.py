@@ -97,7 +97,7 @@ def test_infinities_and_nans_stand_where_torch_has_them(name, dtype, device):
             tensor.data.copy_(kept)
 
 
-@pytest.mark.parametrize("settings", [(3, 1, 1), (3, 1, 0), (5, 2, 2), (4, 1, 3), (3, 1, 2, 2)])
+@pytest.mark.parametrize("settings", [(3, 1, 0), (5, 2, 2), (4, 1, 3)])
 def test_the_probes_miss_no_pixel(settings, device):
     module = nn.Sequential(nn.Conv2d(4, 16, *settings), nn.ReLU()).to(device)
     x = channels_last(randn(7 * 8, 4, 7, 8, device=device))

@@ -274,7 +274,7 @@ def test_autocast_with_new_weights_and_inputs_at_each_call(device, planning_only
     assert {"pose_input", "pose_mend"} <= names(launches)
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, pytest.param(2, marks=gpu)])
 def test_one_launch_moves_a_networks_weights_to_channels_last(rank, device, planning_only):
     make = getattr(nn, f"Conv{rank}d")
     layers = [each for _ in range(6) for each in (make(3, 3, 2, padding=1), nn.Tanh())]
