@@ -38,7 +38,7 @@ class ScanCall:
     @property
     def name(self) -> str:
         is_reversed = self.options[1] and self.op is not padded_cumsum_op
-        return f"reversed {self.op.name}" if is_reversed else self.op.name
+        return f"{'reversed ' if is_reversed else ''}{self.op.name}"
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         run = self.op if tensors[0].numel() else self.op.in_torch
