@@ -62,7 +62,7 @@ _ANY_FLOAT_WILL_DO = frozenset(
 )
 _AMBIENT_GUARDS = ("GLOBAL_STATE", "GRAD_MODE", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE")
 _TRACERS = ("torch.fx.", "torch._export.")
-_CACHED = re.compile(r"(\w+)(?:'\])?\.__wrapped__")
+_CACHED = re.compile(r"\b(\w+)(?:'\])?\.__wrapped__")
 
 _thread = threading.local()
 
@@ -109,8 +109,13 @@ class Tracer:
         finally:
             self._history = history
 
+    def rehearse(self, call: Call) -> None:
+        """Trace `call` as far as it goes, for the functions that run while Dynamo traces."""
+        with self._tracing(None), contextlib.suppress(Exception), _function_modes_handed_over():
+            convert_frame.fullgraph_capture(FunctionType(_call.__code__, _scope()), tuple(call))
+
     def _capture(self, call: Call, nested: bool, free_batch: bool) -> Captured:
-        scope: dict[str, Any] = {"__builtins__": builtins, "_begin": _begin}
+        scope = _scope()
         frame = FunctionType(_call.__code__, scope)
         with self._tracing(call if free_batch else None):
             try:
@@ -180,6 +185,10 @@ def _function_modes_handed_over() -> Iterator[None]:
     finally:
         manager.stack = outer
         set_torch_function_mode_stack(modes)
+
+
+def _scope() -> dict[str, Any]:
+    return {"__builtins__": builtins, "_begin": _begin}
 
 
 def _call(function: Callable[..., Any], bound: Any, args: Any, kwargs: Any) -> Any:

@@ -59,8 +59,12 @@ class Guards(CheckFunctionManager):
         self._freed: list[object] = []
         self._rest: Any = None
         self._passed: Callable[[], Snapshot | None] = lambda: None
-        # To log their time, Dynamo would flush the processor's caches, which takes 30 ms.
-        with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0):
+        with (
+            # To log their time, Dynamo would flush the processor's caches, which takes 30 ms.
+            mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0),
+            # It would also look up each guard's line of source, for a comment that `failure` drops.
+            mock.patch("torch._dynamo.guards.get_verbose_code_part", lambda code, *_: f"{code} #"),
+        ):
             super().__init__(code, traced, **options)
         _guard_orders(self.guard_manager.root, traced.global_scope)
 

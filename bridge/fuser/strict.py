@@ -3,7 +3,6 @@
 Dynamo traces the call on a tensor that every op gives back, up to the first question about it.
 """
 
-import contextlib
 import inspect
 import threading
 from collections.abc import Iterator
@@ -62,8 +61,7 @@ def check_without_inputs(runner: Runner, call: Call, signature: inspect.Signatur
     unfused = []
     for path, layer in layers:
         _thread.unfused = []
-        with contextlib.suppress(CaptureError):
-            Tracer().capture(layer._replace(args=(torch.empty(0).as_subclass(_Unknown),)), True)
+        Tracer().rehearse(layer._replace(args=(torch.empty(0).as_subclass(_Unknown),)))
         unfused += [
             f"{op}{f' in {path}' if path else ''}: {why}" for op, why in _thread.unfused[:1]
         ]
