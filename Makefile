@@ -26,12 +26,13 @@ test: $(SETUP)
 oldest: $(SETUP)
 	$(PYTHON) -m tests.oldest $(ARGS)
 
-# All of torch's samples, and 10,000 new random programs. SEED=... repeats a run.
+# All of torch's samples, 10,000 new random programs, and each kernel for each architecture.
+# SEED=... repeats a run.
 SEED := $(shell date +%s)
 fuzz: export FUZZ_SEED = $(SEED)
 fuzz:
 	@echo "SEED=$(SEED)"
-	$(MAKE) test ARGS="tests/fusion/test_fuse_random_programs.py tests/fusion/test_opinfo.py $(ARGS)"
+	$(MAKE) test ARGS="tests/fusion/test_fuse_random_programs.py tests/fusion/test_opinfo.py tests/cards/test_plans.py $(ARGS)"
 
 # Needs a GPU and compute-sanitizer. make sanitize ARGS="--tools racecheck"; see ARGS=--help.
 sanitize: $(SETUP)

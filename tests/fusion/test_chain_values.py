@@ -56,6 +56,7 @@ def in_kernels(tensors):
     return functools.partial(executor(build, [one, *tensors]), one)
 
 
+@pytest.mark.long  # With a GPU, its kernels take long to compile.
 def test_every_pointwise_op(device):
     def make(name, position):
         x = 3 * torch.randn(301, device=device)

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from fuse_support import PLACE, randn
@@ -51,10 +52,12 @@ def torchrun(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_several_processes_train_as_one_does_on_the_whole_batch():
     assert torchrun(__file__).count("agrees") == 5 * PROCESSES
 
 
+@pytest.mark.long
 def test_the_example_learns():
     printed = torchrun(str(ROOT / "examples" / "fused_ddp.py"), "--steps=30")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]

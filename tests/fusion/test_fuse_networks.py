@@ -47,6 +47,7 @@ def assert_stays_in_channels_last(module, x, others):
     assert left == others
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_timm_resnets_fuse_whole(name, timm):
     module, x = randomize(timm.create_model(name)).to(PLACE), randn(2, 3, 64, 64)

@@ -142,6 +142,7 @@ def check_programs(count, device, batch):
     return sum(passed.values())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", range(12 if FUZZ else 2))
 def test_random_programs_in_kernels(batch, device):
     count = 100 if FUZZ else 10
