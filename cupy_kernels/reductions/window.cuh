@@ -81,7 +81,9 @@ struct Slide {
       Index nearest = may_precede ? max(at, Index(0)) : at;
       nearest = may_follow ? min(nearest, input_size - 1) : nearest;
       const int number = REPEATS ? step + int(nearest - at) : step == 0 ? taps_before : step;
-      return {nearest, nearest == at, number};
+      // Left evenly spaced, addresses would be derived from each other, and no longer seen to be equal.
+      const bool is_strip = STRIPS && AXIS == INNER_RANK;
+      return {is_strip ? min(nearest, input_size - 1) : nearest, nearest == at, number};
     }
   }
 
