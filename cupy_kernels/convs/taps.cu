@@ -62,10 +62,12 @@ sum_taps(Image<const T> parts, const T* of_padding, Image<const T> x, Image<cons
   T* to = result.data + i64(pack) * PACK;
   ck::store<PACK>(to, sums);
 
-  bool is_finite = true;
+  if constexpr (MAY_OVERFLOW) {
+    bool is_finite = true;
 #pragma unroll
-  for (int i = 0; i < PACK; ++i) is_finite &= isfinite(sums[i]);
-  if (!MAY_OVERFLOW || is_finite) return;
+    for (int i = 0; i < PACK; ++i) is_finite &= isfinite(sums[i]);
+    if (is_finite) return;
 #pragma unroll 1
-  for (int i = 0; i < PACK; ++i) to[i] = T(convolve<T>(x, given, pose, sample, first + i, outputs));
+    for (int i = 0; i < PACK; ++i) to[i] = T(convolve<T>(x, given, pose, sample, first + i, outputs));
+  }
 }

@@ -3,9 +3,12 @@
 import functools
 import itertools
 
-from cupy_kernels.convs import epilogue
+from cupy_kernels.convs import epilogue, weight_gradient
+from cupy_kernels.convs.bands import Bands
 from cupy_kernels.convs.dims import Dim
+from cupy_kernels.convs.flip import Flip
 from cupy_kernels.convs.pose import Merge, Pose, Problem
+from cupy_kernels.convs.taps import Taps
 from cupy_kernels.flows import (
     coupling,
     partials,
@@ -93,7 +96,13 @@ def pose_plans(card):
         pose = Pose(Problem(1, 3, 8, (one, wide, wide), False, dtype), "copies", 2)
         yield from (pose.weight_plan(dtype), pose.input_plan(dtype, False)[0])
         yield from (pose.inspect_plan(), pose.mend_plan(dtype, dtype, card))
-        yield pose.weight_backward_plan()
+        yield from (pose.weight_backward_plan(), weight_gradient.mend_plan(pose)[0])
+        taps = Taps(pose.problem, by_rows=True)
+        yield from (taps.weight_plan(dtype), taps.sum_plan(dtype))
+        depthwise = Problem(1, 32, 32, (one, wide, wide), False, dtype, 32)
+        bands, flip = Bands(depthwise), Flip(depthwise._replace(transposed=True))
+        yield from (bands.make_plan(dtype)[0], bands.read_plan(dtype))
+        yield from (flip.weight_plan(dtype), flip.spread_plan())
         merge = Merge(Problem(1, 32, 32, (one, wide, wide), False, dtype, 4), 2)
         folding = epilogue.Folding(merge, 2, dtype, (None,) * 5, 1e-5)
         yield from (merge.weight_plan(dtype), epilogue.mend_plan(merge, dtype, True, card))

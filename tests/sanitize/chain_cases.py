@@ -174,6 +174,8 @@ _TABLE = {
         ("min", (2, 300, 3, 3), "nchw", "nchw", FLOAT),
         ("extremes", (2, 5, 3, 3), "nchw", "nchw", FLOAT),
         ("max pool", (2, 8, 25, 24), "nhwc", "nchw", FLOAT),
+        ("max pool", (2, 32, 9, 23), "nhwc", "nhwc", BFLOAT),
+        ("max pool", (2, 3, 16, 40), "nchw", "nchw", FLOAT),
         ("dilated pool", (2, 3, 50), "nchw", "nchw", HALF),
         ("avg pool", (2, 4, 5, 6, 3), "nhwc", "nhwc", FLOAT),
         ("pool, softmax", (2, 16, 13, 12), "nhwc", "nchw", BFLOAT),
