@@ -1,8 +1,10 @@
 """The examples, where a user would run them."""
 
+import pytest
 from support import run_python
 
 
+@pytest.mark.long
 def test_the_demo_runs_in_a_project_with_its_own_models_folder(tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models" / "__init__.py").write_text("OWNER = 'the user'")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from bridge.workbench.compiling import default_device, in_parallel, prepare
 from cupy_kernels.runtime.kernel import Kernel, live_kernels, refresh
 from cupy_kernels.runtime.nvrtc import CompileError
+from cupy_kernels.runtime.pasted import INCLUDE
 from cupy_kernels.runtime.source import PACKAGE, Source, overridden, override
 
 # A header may serve hundreds of kernels. A few show whether it compiles; the rest can wait.
@@ -70,14 +72,23 @@ def revert(names: Iterable[str]) -> None:
 
 
 def _users(source: Source) -> list[Kernel]:
-    """Only a header calls for assembling the kernels that are not built, at 10 ms each."""
+    """Only a header calls for assembling the kernels that are not built."""
     is_included = source.text is None and not source.name.endswith(".cu")
-    return [
-        kernel
-        for kernel in live_kernels()
-        if kernel.source.name == source.name
-        or ((kernel.is_built or is_included) and source.name in _files(kernel))
-    ]
+    headers: dict[Hashable, tuple[str, ...]] = {}
+
+    def includes(kernel: Kernel) -> bool:
+        if kernel.is_built:
+            return source.name in _files(kernel)
+        if not is_included:
+            return False
+        # Thousands may have been planned. One stands for all that include the same.
+        own = kernel.source
+        lines = own.text and (os.path.dirname(own.name), *INCLUDE.findall(own.text))
+        key = lines or own.name, kernel.options
+        headers[key] = headers.get(key) or _files(kernel)
+        return source.name in headers[key][1:]
+
+    return [k for k in live_kernels() if k.source.name == source.name or includes(k)]
 
 
 def _files(kernel: Kernel) -> tuple[str, ...]:

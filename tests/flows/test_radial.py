@@ -134,7 +134,7 @@ def test_kernels_compile(device):
             radial_flow(*tensors)[0].sum().backward()
     assert len(launches) == 5
     for launch in launches:
-        assert_compiles(launch.kernel)
+        assert_compiles(launch.kernel, [80])
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_kernels_compile(device):
         flow.inverse(flow(torch.randn(4, 3, device=device))[0])[0].sum().backward()
     assert len(launches) == 10
     for kernel in {launch.kernel for launch in launches}:
-        assert_compiles(kernel)
+        assert_compiles(kernel, [80])
 
 
 @pytest.mark.parametrize(

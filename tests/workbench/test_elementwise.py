@@ -54,7 +54,7 @@ def test_values_and_gradients_with_broadcasting(snake, device, dtype):
         bridge.check(snake, reference, *inputs(device, dtype), grad=True)
     assert "snake" in launches[0].name
     if dtype is torch.float32:
-        assert_compiles(launches[1].kernel)
+        assert_compiles(launches[1].kernel, [80])
 
 
 def test_every_rule(device):

@@ -87,6 +87,7 @@ def examine(task):
     return Examination(task, lambda grade: None).run()
 
 
+@pytest.mark.long
 def test_the_command_passes_a_right_candidate(task):
     files = task("self.run(x)")
     command = ["-m", "bridge", "grade", files.reference, files.candidate, "--json", "--set=rows=3"]

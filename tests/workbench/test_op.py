@@ -136,6 +136,7 @@ def test_gradients_start_as_zeros_unless_that_is_turned_off(device):
         )
 
 
+@pytest.mark.long
 def test_compile_follows_a_new_definition(device):
     # Inductor's disk cache is what could go stale. It is slow, so the short GPU run leaves it out.
     backend = "aot_eager" if device == "cuda" else "inductor"

@@ -23,6 +23,7 @@ def shown(cell, kind="text/plain"):
     return "".join(out.get("text") or out.get("data", {}).get(kind, "") for out in cell.outputs)
 
 
+@pytest.mark.long
 def test_the_tutorial(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "softmax_tutorial.ipynb", as_version=4)
     extras = [nbformat.v4.new_code_cell(source) for source in EXTRA_CELLS]
