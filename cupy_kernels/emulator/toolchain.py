@@ -27,9 +27,21 @@ _COMMON_FLAGS = (
     "-U_FORTIFY_SOURCE",  # its longjmp refuses to leave a fibre's stack
 )
 _SCHEDULER_FLAGS = (*_COMMON_FLAGS, "-std=c++17", "-O2", "-fvisibility=hidden")
+# Most kernels take longer to build than to run. These spare work that the checks do not depend on.
+_QUICKER_BUILD = (
+    "-fira-algorithm=priority",
+    "-fira-region=one",
+    "-fno-cprop-registers",
+    "-fno-dce",
+    "-fno-forward-propagate",
+    "-fno-guess-branch-probability",
+    "-fno-reorder-blocks",
+    "-fno-shrink-wrap",
+)
 _KERNEL_FLAGS = (
     *_COMMON_FLAGS,
     "-Og",
+    *_QUICKER_BUILD,
     "-gdwarf-4",  # some versions of addr2line name the wrong file in DWARF 5
     "-g1",
     "-fno-gnu-unique",  # two builds of one template must not share its static variables
