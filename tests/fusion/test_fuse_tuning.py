@@ -148,7 +148,8 @@ def test_each_conv_of_a_network_is_measured(tunings):
     module, x = UNet((8, 16)).cuda(), randn(2, 3, 16, 16)
     with torch.no_grad():
         models.fuse(module)(x)
-    assert len(tunings) == 8 and all(outcome.is_complete for outcome in tunings)
+    # Of its eight convs, the two from 8 to 8 channels are equal, and so are their chains.
+    assert len(tunings) == 7 and all(outcome.is_complete for outcome in tunings)
     check_fused(module, x, strict=False)
 
 
