@@ -200,3 +200,19 @@ def test_a_chain_adds_the_gradients_of_a_value_with_several_readers(order, devic
         assert_same(gradients(fused, x), eager)
     if order == 1:
         assert not {"aten::add", "aten::add_"} & torch_ops(lambda: gradients(fused, x))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 1, 1), (2, 1, 3, 3)])
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_result_that_fits_both_layouts_passes_for_eagers(device, shape, is_last):
+    def forward(m, x):
+        normalized = x.softmax(0)
+        return normalized, m.conv(normalized.tanh()), m.conv(normalized)
+
+    conv = nn.Conv2d(shape[1], shape[1], 3, padding=1, bias=False)
+    module, x = net(forward, device, conv=conv), randn(*shape, device=device)
+    x = x.clone(memory_format=torch.channels_last) if is_last else x
+    with torch.no_grad():
+        for ours, eager in zip(models.fuse(module)(x), module(x), strict=True):
+            torch.testing.assert_close(ours, eager)
+            assert F.pad(ours, (1, 0)).stride() == F.pad(eager, (1, 0)).stride()

@@ -87,15 +87,16 @@ def is_contiguous(x: Lazy) -> bool:
     return same_layout(x.shape, x.strides, dense_strides(x.shape))
 
 
-def suggests_channels_last(x: Lazy) -> bool:
-    """Whether torch's convs, pools and norms take x for a channels_last tensor."""
-    if x.ndim not in (4, 5) or not x.numel or not x.strides[1]:
+def suggests_channels_last(x: Lazy, strides: Shape | None = None) -> bool:
+    """Whether torch's convs, pools and norms take x, or x with `strides`, for channels_last."""
+    strides = strides or x.strides
+    if x.ndim not in (4, 5) or not x.numel or not strides[1]:
         return False
-    least = x.strides[1]
+    least = strides[1]
     for dim in (1, *range(x.ndim - 1, 1, -1), 0):
-        if x.strides[dim] < least or (dim == 0 and least == x.strides[1]):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
             return False
-        least = x.strides[dim] * x.shape[dim]
+        least = strides[dim] * x.shape[dim]
     return True
 
 

@@ -11,7 +11,7 @@ import torch
 from bridge.ops.chain_launch import gradient_strides
 from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
-from ..lower.layout import channels_last, dense_like, same_layout
+from ..lower.layout import channels_last, dense_like, same_layout, suggests_channels_last
 from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
 from ..lower.views import Piece
 from ..steps import A_VIEW, Step, donate_conv_outputs, executor_of
@@ -172,10 +172,19 @@ class Placement:
         for (dtype, strides), register in self._stored[value].items():
             if dtype == wanted.dtype and (
                 wanted.strides is None
-                or (strides is not None and same_layout(value.shape, strides, wanted.strides))
+                or (strides is not None and self._serves(value, strides, wanted.strides))
             ):
                 return register
         return None
+
+    def _serves(self, value: Lazy, stored: Shape, wanted: Shape) -> bool:
+        """For a result, the strides of dims of size 1 count too: torch picks layouts by them."""
+        if not same_layout(value.shape, stored, wanted):
+            return False
+        is_result = value in self._exact and wanted == value.strides
+        return not is_result or suggests_channels_last(value, stored) == suggests_channels_last(
+            value
+        )
 
     def _is_pending(self, value: Lazy) -> bool:
         return value.build is not None and self._find(value, self._as_stored(value)) is None
