@@ -30,14 +30,14 @@ def run(request):
     return launch
 
 
-def evaluate(run, expressions, dtype="double"):
+def evaluate(run, expressions, dtype="double", options=()):
     """Return the value of each C expression. ``at(x)`` hides a constant from the compiler."""
     stores = "\n".join(f"out[{i}] = {expression};" for i, expression in enumerate(expressions))
     source = f"""
     template <class T> __device__ T at(T x) {{ volatile T held = x; return held; }}
     __global__ void k({dtype}* out) {{ {stores} }}"""
     out = np.zeros(len(expressions), {"double": np.float64, "long long": np.int64}[dtype])
-    run(source, 1, 1, out)
+    run(source, 1, 1, out, options=options)
     return dict(zip(expressions, out.tolist(), strict=True))
 
 
@@ -137,6 +137,34 @@ def test_votes_matches_and_reductions(run):
     run(source, 1, 64, out)
     for (text, expected), found in zip(cases.items(), out, strict=True):
         assert (found == expected).all(), text
+
+
+def test_groups_are_partitioned_by_the_ranks_of_their_members(run):
+    source = """
+    #include <cooperative_groups.h>
+    namespace cg = cooperative_groups;
+    __global__ void k(int (*out)[44]) {
+      const int i = threadIdx.x;
+      const auto block = cg::this_thread_block();
+      out[0][i] = cg::tiled_partition(block, 8).size();
+      if (i >= 32) return;
+      const auto warp = cg::tiled_partition<32>(block);
+      const auto third = cg::labeled_partition(warp, 2 - i % 3);
+      const auto four = cg::tiled_partition(third, 4);
+      const auto side = cg::binary_partition(warp, i < 5), all = cg::binary_partition(warp, i < 32);
+      out[1][i] = third.meta_group_rank() + 10 * third.meta_group_size();
+      out[2][i] = four.shfl(i, 0);
+      out[3][i] = four.size();
+      out[4][i] = side.meta_group_rank() + 10 * side.meta_group_size();
+      out[5][i] = all.meta_group_rank() + 10 * all.meta_group_size();
+    }"""
+    out = np.zeros((6, 44), np.int32)
+    run(source, 1, 44, out)
+    assert out[0].tolist() == [8] * 40 + [4] * 4
+    firsts = LANES // 12 * 12 + LANES % 3
+    sizes = np.bincount(firsts)[firsts]
+    expected = [30 + LANES % 3, firsts, sizes, 20 + (LANES < 5), np.full(32, 10)]
+    np.testing.assert_array_equal(out[1:, :32], expected)
 
 
 def test_shared_constant_and_device_memory_in_templates(run):
@@ -292,9 +320,17 @@ def test_math_functions(run):
         "__saturatef(at(7.f)) + __saturatef(at(-7.f))": 1,
         "(__fadd_ru(at(1.f), 1e-10f) - __fadd_rd(at(1.f), 1e-10f)) * 8388608": 1,
         "(__dmul_ru(at(0.1), 0.1) > __dmul_rz(at(0.1), 0.1)) + (at(1.f) + at(1e-10f) == 1)": 2,
+        "__sinf(at(2.f)) + __cosf(at(1.f)) + __tanf(at(1.f))": 3.00700746,
+        "fabsf(__sinf(at(1e9f)) - sinf(at(1e9f))) > 0.01f": 1,
+        "fabsf(__cosf(at(1e9f)) - cosf(at(1e9f))) > 0.01f": 1,
         "__half2float(hexp(__float2half(at(0.f)))) + __hisinf(__float2half(at(-1e6f)))": 0,
     }
     assert evaluate(run, list(cases)) == pytest.approx(cases, rel=1e-6, abs=0)
+
+
+def test_fast_division_has_the_same_range_where_subnormals_are_kept(run):
+    cases = {"__fdividef(at(1e38f), at(2e38f))": 0, "__fdividef(at(0x1p-140f), at(0x1p-141f))": 2}
+    assert evaluate(run, list(cases), options=("--ftz=false",)) == pytest.approx(cases)
 
 
 def test_integer_intrinsics(run):
@@ -316,6 +352,15 @@ def test_integer_intrinsics(run):
         "__float2int_rn(at(2.5f)) + 10 * __float2int_rd(at(-0.5f))": -8,
         "__float2int_rz(at(1e20f))": 2**31 - 1,
         "__float2uint_rn(at(-3.f))": 0,
+        '__float2int_rn(at(nanf("")))': 0,
+        '__float2ll_rn(at(nanf("")))': -(2**63),
+        '__double2int_rn(at(nan("")))': -(2**31),
+        '__double2uint_rd(at(nan("")))': 2**31,
+        "__float_as_int(fmaxf(at(-0.f), at(0.f))) | __float_as_int(max(at(0.f), at(-0.f)))": 0,
+        "__float_as_uint(fminf(at(-0.f), at(0.f))) & __float_as_uint(min(at(0.f), at(-0.f)))": 2
+        ** 31,
+        "__half_as_ushort(__hmax(__half(at(0.f)), __half(at(-0.f))))": 0,
+        "__half_as_ushort(__hmin(__half(at(-0.f)), __half(at(0.f))))": 2**15,
     }
     assert evaluate(run, list(cases), "long long") == cases
 

@@ -158,7 +158,7 @@ def test_a_shuffle_from_a_lane_that_has_exited_gives_nan():
                     "__shfl_xor_sync with mask 0xffffffff",
                     "(5, 0, 0) waits in __syncthr",
                 ],
-                ["deadlock", "thread (40, 0, 0) waits in __syncthreads", "demo.cu:14"],
+                ["deadlock", "thread (40, 0, 0) waits in __syncthreads", "demo.cu:15"],
                 ["deadlock", "mask 0x00000003", "mask 0x00000007"],
                 ["lane 1 calls __ballot_sync with mask 0x00000001"],
                 ["power of two up to 32, not 12"],
@@ -168,6 +168,7 @@ def test_a_shuffle_from_a_lane_that_has_exited_gives_nan():
                 ["endless recursion"],
                 ["without returning its value"],
                 ["integer division by zero"],
+                ["atomic update of a local variable"],
             ]
         )
     ),
@@ -185,6 +186,7 @@ def test_illegal_steps(n, phrases):
         if (n == 8) x[t] = deep(t);
         if (n == 9) x[t] = partial(t);
         if (n == 10) x[t] = (t + 7) / t;
+        if (n == 11) atomicAdd(t < 0 ? (int*)x : &t, 1);
         __syncthreads();""",
         "__device__ int deep(int i) { return i < 0 ? 0 : 2 * deep(i + 1); } "
         "__device__ int partial(int i) { if (i) return 1; }",

@@ -97,11 +97,17 @@ private:
   unsigned __meta_rank, __meta_size;
 };
 
+// A tile is `size` consecutive ranks of its parent, so the last one may be short.
 inline coalesced_group tiled_partition(const thread_group& parent, unsigned size) {
-  if (size > 32 || size & (size - 1)) __ck_fail("a tile's size must be a power of two up to 32");
-  const unsigned first = (thread_group::__block_rank() % 32) & -size;
-  return coalesced_group(~0u >> (32 - size) << first, parent.thread_rank() / size,
-                         (parent.size() + size - 1) / size);
+  if (size == 0 || size > 32 || size & (size - 1)) {
+    __ck_fail("a tile's size must be a power of two up to 32");
+  }
+  const unsigned tile = parent.thread_rank() / size, members = parent.size();
+  unsigned lanes = 0, rank = parent.__lanes ? 0 : thread_group::__block_rank() / 32 * 32;
+  for (unsigned rest = parent.__lanes ? parent.__lanes : ~0u; rest; rest &= rest - 1, ++rank) {
+    if (rank / size == tile && rank < members) lanes |= rest & -rest;
+  }
+  return coalesced_group(lanes, tile, (members + size - 1) / size);
 }
 
 template <unsigned __Size, class = void> struct thread_block_tile : coalesced_group {
@@ -116,9 +122,12 @@ template <unsigned __Size, class = void> struct thread_block_tile : coalesced_gr
   }
 };
 
+// With its size in its type, a tile has all its lanes, whether or not they exist.
 template <unsigned __Size, class __Parent>
 thread_block_tile<__Size, __Parent> tiled_partition(const __Parent& parent) {
-  return thread_block_tile<__Size, __Parent>(tiled_partition(parent, __Size));
+  coalesced_group tile = tiled_partition(parent, __Size);
+  tile.__lanes = ~0u >> (32 - __Size) << __builtin_ctz(tile.__lanes);
+  return thread_block_tile<__Size, __Parent>(tile);
 }
 
 inline thread_block this_thread_block() { return {}; }
@@ -127,11 +136,22 @@ inline thread_block_tile<1> this_thread() { return tiled_partition<1>(thread_blo
 inline coalesced_group coalesced_threads(int line = __builtin_LINE()) {
   return coalesced_group(__activemask(line));
 }
+
+// The parts are numbered in the order of their first lanes.
 template <class __T> coalesced_group labeled_partition(const coalesced_group& group, __T label) {
-  return coalesced_group(__match_any_sync(group.__lanes, label));
+  const unsigned lanes = __match_any_sync(group.__lanes, label), first = lanes & -lanes;
+  const bool is_first = first == 1u << thread_group::__block_rank() % 32;
+  const unsigned firsts = __ballot_sync(group.__lanes, is_first);
+  return coalesced_group(lanes, __popc(firsts & (first - 1)), __popc(firsts));
 }
+
+// If both sides have members, false is part 0.
 inline coalesced_group binary_partition(const coalesced_group& group, bool side) {
-  return labeled_partition(group, int(side));
+  const unsigned lanes = __match_any_sync(group.__lanes, int(side));
+  return lanes == group.__lanes ? coalesced_group(lanes) : coalesced_group(lanes, side, 2);
+}
+inline coalesced_group labeled_partition(const coalesced_group& group, bool side) {
+  return binary_partition(group, side);
 }
 
 inline void sync(const thread_group& group, int line = __builtin_LINE()) { group.sync(line); }

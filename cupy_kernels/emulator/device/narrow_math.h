@@ -41,8 +41,10 @@
   __CK_NARROW_2(T, Pair, __hdiv, __h2div, a / b)                                     \
   __CK_NARROW_2(T, Pair, __hmax, __hmax2, fmax(a, b))                                \
   __CK_NARROW_2(T, Pair, __hmin, __hmin2, fmin(a, b))                                \
-  __CK_NARROW_2(T, Pair, __hmax_nan, __hmax2_nan, a > b || isnan(a) ? a : b)         \
-  __CK_NARROW_2(T, Pair, __hmin_nan, __hmin2_nan, a < b || isnan(a) ? a : b)         \
+  __CK_NARROW_2(T, Pair, __hmax_nan, __hmax2_nan,                                    \
+                a != a || b != b ? a + b : fmax(a, b))                               \
+  __CK_NARROW_2(T, Pair, __hmin_nan, __hmin2_nan,                                    \
+                a != a || b != b ? a + b : fmin(a, b))                               \
   __CK_NARROW_3(T, Pair, __hfma, __hfma2, a * b + c)                                 \
   __CK_NARROW_3(T, Pair, __hfma_sat, __hfma2_sat, __saturatef(a * b + c))            \
   __CK_NARROW_3(T, Pair, __hfma_relu, __hfma2_relu, a * b + c < 0 ? 0 : a * b + c)   \

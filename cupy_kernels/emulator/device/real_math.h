@@ -25,12 +25,14 @@ constexpr double pi = 3.141592653589793238;
   inline Float name(float x) { return name##f(x); } \
   template <class T, class R = __ck::Real<T>> inline auto name(T x) { return name(R(x)); }
 #define __CK_REAL(name) __CK_UNARY(float, double, name)
-#define __CK_BINARY(name)                                       \
-  extern "C" float name##f(float, float) noexcept;              \
-  extern "C" double name(double, double) noexcept;              \
+#define __CK_BINARY_OVERLOADS(name)                             \
   inline float name(float x, float y) { return name##f(x, y); } \
   template <class A, class B, class R = __ck::Real<A, B>>       \
   inline R name(A x, B y) { return name(R(x), R(y)); }
+#define __CK_BINARY(name)                          \
+  extern "C" float name##f(float, float) noexcept; \
+  extern "C" double name(double, double) noexcept; \
+  __CK_BINARY_OVERLOADS(name)
 // A function that the C library lacks, as a formula in the double x.
 #define __CK_FORMULA(name, formula)                                \
   inline double name(double x) { return formula; }                 \
@@ -47,12 +49,20 @@ __CK_REAL(nearbyint)
 __CK_UNARY(long, long, lrint) __CK_UNARY(long, long, lround) __CK_UNARY(int, int, ilogb)
 __CK_UNARY(long long, long long, llrint) __CK_UNARY(long long, long long, llround)
 __CK_BINARY(pow) __CK_BINARY(atan2) __CK_BINARY(hypot) __CK_BINARY(fmod) __CK_BINARY(remainder)
-__CK_BINARY(fmin) __CK_BINARY(fmax) __CK_BINARY(fdim) __CK_BINARY(copysign) __CK_BINARY(nextafter)
+__CK_BINARY(fdim) __CK_BINARY(copysign) __CK_BINARY(nextafter)
 
 #define __CK_CLASSIFY(name)                                 \
   inline bool name(float x) { return __builtin_##name(x); } \
   inline bool name(double x) { return __builtin_##name(x); }
 __CK_CLASSIFY(isnan) __CK_CLASSIFY(isinf) __CK_CLASSIFY(isfinite) __CK_CLASSIFY(signbit)
+
+// A GPU takes -0 to be less than +0, which the C library need not.
+#define __CK_EXTREME(name, wins)                                  \
+  inline float name##f(float a, float b) { return wins ? a : b; } \
+  inline double name(double a, double b) { return wins ? a : b; } \
+  __CK_BINARY_OVERLOADS(name)
+__CK_EXTREME(fmin, a < b || b != b || (a == b && __builtin_signbit(a)))
+__CK_EXTREME(fmax, a > b || b != b || (a == b && __builtin_signbit(b)))
 
 namespace __ck {
 
@@ -88,13 +98,12 @@ inline double inverse_erf(double y) {
   return x;
 }
 
-// Conversions to an integer saturate on a GPU.
-template <class Integer>
+// Conversions to an integer saturate on a GPU. NaN gives 0, or the top bit if a type has 64 bits.
+template <class Integer, class From>
 inline Integer saturate(double x) {
-  constexpr bool is_signed = Integer(-1) < 0;
-  constexpr Integer lowest = is_signed ? Integer(1) << (8 * sizeof(Integer) - 1) : 0;
-  constexpr Integer highest = ~lowest;
-  if (isnan(x)) return sizeof(Integer) == 8 ? Integer(1ull << 63) : 0;
+  constexpr Integer top_bit = Integer(1) << (8 * sizeof(Integer) - 1);
+  constexpr Integer lowest = top_bit < 0 ? top_bit : 0, highest = ~lowest;
+  if (isnan(x)) return sizeof(Integer) == 8 || sizeof(From) == 8 ? top_bit : 0;
   return x <= lowest ? lowest : x >= highest ? highest : Integer(x);
 }
 
@@ -159,13 +168,20 @@ inline float __log2f(float x) { return log2f(x); }
 inline float __logf(float x) { return log2f(x) * 0.6931471806f; }
 inline float __log10f(float x) { return log2f(x) * 0.3010299957f; }
 inline float __powf(float x, float y) { return exp2f(y * log2f(x)); }
-inline float __fdividef(float x, float y) { return x * (1 / y); }
+inline float __fdividef(float x, float y) {
+  if (fabsf(y) > 0x1p126f) return x * copysignf(0, y);
+  return fabsf(y) < 0x1p-126f ? x / y : x * (1 / y);
+}
 inline float fdividef(float x, float y) { return x / y; }
-inline float __sinf(float x) { return sinf(x); }
-inline float __cosf(float x) { return cosf(x); }
-inline float __tanf(float x) { return tanf(x); }
+// The angle is first rounded to turns, so the error grows with it.
+inline float __sinf(float x) { return sinpif(2 * (x * 0.1591549431f)); }
+inline float __cosf(float x) { return cospif(2 * (x * 0.1591549431f)); }
+inline float __tanf(float x) { return __fdividef(__sinf(x), __cosf(x)); }
 inline float __tanhf(float x) { return tanhf(x); }
-inline void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
+inline void __sincosf(float x, float* sine, float* cosine) {
+  *sine = __sinf(x);
+  *cosine = __cosf(x);
+}
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
 
@@ -218,7 +234,7 @@ inline auto rounded(Operation operation, T... operands) {
   DEFINE(T, prefix##rcp, mode, (T a), 1 / a, a)         \
   DEFINE(T, prefix##sqrt, mode, (T a), sqrt(a), a)
 #define __CK_TO_INTEGER(Integer, name, T, whole) \
-  inline Integer name(T x) { return __ck::saturate<Integer>(whole(double(x))); }
+  inline Integer name(T x) { return __ck::saturate<Integer, T>(whole(double(x))); }
 #define __CK_TO_INTEGERS(T, prefix, mode, whole)            \
   __CK_TO_INTEGER(int, prefix##2int_##mode, T, whole)       \
   __CK_TO_INTEGER(unsigned, prefix##2uint_##mode, T, whole) \

@@ -117,6 +117,9 @@ EXPORT void __ubsan_handle_out_of_bounds_abort(const Subscript* access, uintptr_
 }
 
 EXPORT void __ck_check_atomic(const volatile void* pointer, Size size) {
+  if (current && is_on_stack(uintptr_t(pointer), size)) {
+    fail("atomic update of a local variable: atomics need global or shared memory");
+  }
   check(uintptr_t(pointer), size, Use::atomic, size);
 }
 
