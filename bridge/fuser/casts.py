@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -20,7 +19,7 @@ from .convs.conv import Conv, EagerConv, MatmulConv
 from .convs.gradients import TrainedConv
 from .lower.layout import autocast_dtype, channels_last, same_layout
 from .lower.lazy import dtype_name
-from .steps import Step
+from .steps import Step, fresh_registers
 
 # A group's weights are converted before its first step, and their gradients after it. With this
 # many elements a launch is worth its while, and more would only hold memory.
@@ -64,8 +63,7 @@ def gather_casts(steps: Sequence[Step], given: Mapping[int, Any]) -> list[Step]:
             weight = given[each.register]
             kinds[weight.dtype, each.dtype, weight.device].append((index, place, each))
 
-    lowest = min((register for step in steps for register in step.written), default=0)
-    registers = itertools.count(min(lowest, 0) - 1, -1)
+    registers = fresh_registers(steps)
     converted: list[dict[int, int]] = [{} for _ in steps]
     ahead: list[list[Step]] = [[] for _ in steps]
     for (source, target, _), uses in kinds.items():

@@ -3,7 +3,6 @@
 Eager's backward reads no bias, so one may change before ours, which does. See `lower/saving.py`.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
@@ -16,7 +15,7 @@ from bridge.ops.casts import Casts
 from bridge.ops.chain import Executor
 from cupy_kernels.reductions.casts import MOST_JOBS
 
-from .steps import Step, executor_of
+from .steps import Step, executor_of, fresh_registers
 
 # Fewer are left to the chains, which copy only what their backward reads.
 _FEWEST = 8
@@ -33,8 +32,7 @@ def gather_kept_vectors(given_steps: Sequence[Step], given: Mapping[int, Any]) -
             if _is_trained_vector(vector := given.get(step.reads[place])):
                 kinds[vector.dtype, vector.device].append((index, place))
 
-    lowest = min((register for step in steps for register in step.written), default=0)
-    registers = itertools.count(min(lowest, 0) - 1, -1)
+    registers = fresh_registers(steps)
     ahead: list[list[Step]] = [[] for _ in steps]
     for uses in kinds.values():
         for start in range(0, len(uses) - _FEWEST + 1, MOST_JOBS):

@@ -1,7 +1,8 @@
 """The steps of a plan, each a call of torch or of a chain."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -61,6 +62,12 @@ def run_steps(
             del results
         for register in frees:
             del registers[register]
+
+
+def fresh_registers(steps: Sequence[Step]) -> Iterator[int]:
+    """Negative registers that none of the steps uses. Those from 0 up belong to a graph's nodes."""
+    used = [register for step in steps for register in (*step.reads, *step.written)]
+    return itertools.count(min([0, *used]) - 1, -1)
 
 
 def freeing(steps: Sequence[Step], is_dead: Callable[[int], bool]) -> list[Step]:

@@ -1,9 +1,8 @@
 """Give each conv of a plan its pose."""
 
-import itertools
 from collections.abc import Collection, Sequence
 
-from ..steps import Step
+from ..steps import Step, fresh_registers
 from . import tuning
 from .choices import Choice, chosen_steps, usual_choice
 from .conditions import Conditions
@@ -27,8 +26,7 @@ def arrange_convs(
 
     `trained` has the registers that need gradients, and is None while these are turned off.
     """
-    lowest = min((register for step in steps for register in step.written), default=0)
-    registers = itertools.count(min(lowest, 0) - 1, -1)
+    registers = fresh_registers(steps)
     splits = splits_of(steps, registers) if conditions and trained is None else []
     regions = regions_of(with_splits(steps, splits))
     found: list[Choice | None] = [None] * len(regions)

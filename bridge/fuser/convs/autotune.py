@@ -14,7 +14,7 @@ from cupy_kernels.reductions.ir.nodes import Shape, dense_strides
 from cupy_kernels.runtime.background import finish_all
 
 from ..lower.layout import channels_last
-from ..steps import Step, compile_ahead
+from ..steps import Step, compile_ahead, fresh_registers
 from .choices import FINISHES, Choice, LayoutTimes, finished
 from .conditions import Conditions
 from .conv import Conv, gradients
@@ -54,8 +54,7 @@ class ConvTuner:
         self.region, self._conditions = region, conditions
         conv, matmul = region.conv, conditions.allows_matmul(region.conv.dtype)
         self._title = f"{region.step.label} of {conv.shape} with {conv.weight_shape}"
-        used = [register for step in region.steps for register in (*step.reads, *step.written)]
-        self._registers = itertools.count(min(*used, 0) - 1, -1)
+        self._registers = fresh_registers(region.steps)
         self._is_complete = True
         if conditions.needs is None:
             self._entrants = {"": self._choices(map(Choice, promising_variants(region, matmul)))}

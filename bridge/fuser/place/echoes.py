@@ -5,13 +5,12 @@ a chain, in the same memory as one of its inputs or outputs. That chain's backwa
 gradients apart, and adds them as it reads them.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
 from bridge.ops.chain import Executor
 
-from ..steps import A_VIEW, Step, executor_of
+from ..steps import A_VIEW, Step, executor_of, fresh_registers
 
 # Every pass of backward reads each of an output's gradients, and has to hold it in registers.
 _MOST_ECHOES = 3
@@ -25,7 +24,7 @@ def with_echoes(given: Sequence[Step]) -> list[Step]:
         for register in dict.fromkeys(step.reads):
             readers[register].append(index)
     writers = {register: index for index, step in enumerate(steps) for register in step.written}
-    registers = itertools.count(min([0, *writers]) - 1, -1)
+    registers = fresh_registers(steps)
 
     def echo(giver: int, register: int, takers: Sequence[int]) -> int:
         """Has one step give the register again, for others to read instead."""
