@@ -69,6 +69,7 @@ class Lazy:
         copies: it only moves its operands' elements, so it may as well do so in a narrower dtype.
         autocasts: autocast converts its first operand, which a chain may as well do.
         joins: for a cat, its dim.
+        pools: it reads its operand through windows, in a pool's own kernel.
         exposed: it may change before backward, so a chain that reads it then must copy it.
         label, reason: for `explain`: what it is, and why it stays in torch.
     """
@@ -87,6 +88,7 @@ class Lazy:
     copies: bool = False
     autocasts: bool = False
     joins: int | None = None
+    pools: bool = False
     exposed: bool = False
     label: str = ""
     reason: str = ""

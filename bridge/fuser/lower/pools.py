@@ -44,9 +44,11 @@ def _pool(op: str, x: Lazy, rank: int, sizes: tuple[Any, ...], *settings: Any) -
     if not fits or min(*window.kernel, *window.stride, *window.dilation) < 1:
         raise ValueError(f"{window} is not a valid window")
     eager = eager_result(_prototype(f"{op}{rank}d", (1,) * rank), x)
-    return fused(
+    result = fused(
         Role.STAGE, lambda b, node: getattr(b, op)(node, window), [x], eager.dtype, eager.strides
     )
+    result.pools = True
+    return result
 
 
 def _longest_window(each: IndexMap) -> int:
@@ -68,12 +70,14 @@ def adaptive_pool(op: str, x: Lazy, rank: int, output_size: Any) -> Lazy:
         raise UnsupportedError(f"the windows that take {space} to {sizes} are none, or too many")
     kernel = tuple(map(_longest_window, maps))
     whole = [each.dim for each in maps if each.outputs == 1]
+    is_reduction = all(each.outputs in (1, each.inputs) for each in maps)
+    is_resize = bool(uneven) and op == "avg_pool"
 
     def build(builder: Builder, node: Node) -> Node:
-        if all(each.outputs in (1, each.inputs) for each in maps):
+        if is_reduction:
             is_mean = op == "avg_pool"
             return builder.mean(node, whole) if is_mean else builder.reduce("max", node, whole)
-        if uneven and op == "avg_pool":
+        if is_resize:
             rest = tuple(each for each in maps if each.outputs not in (1, each.inputs))
             node = builder.mean(node, whole) if whole else node
             return builder.resample(node, Resampling("average", rest))
@@ -86,7 +90,9 @@ def adaptive_pool(op: str, x: Lazy, rank: int, output_size: Any) -> Lazy:
         return getattr(builder, op)(node, Window(kernel, kernel, (0,) * rank, (1,) * rank))
 
     eager = eager_result(_prototype(f"adaptive_{op}{rank}d", tuple(min(n, 2) for n in sizes)), x)
-    return fused(Role.STAGE, build, [x], eager.dtype, eager.strides)
+    result = fused(Role.STAGE, build, [x], eager.dtype, eager.strides)
+    result.pools = not (is_reduction or is_resize)
+    return result
 
 
 def _refuse_indices(return_indices: bool) -> None:

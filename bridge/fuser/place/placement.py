@@ -41,16 +41,8 @@ def _pooled(stored: Sequence[tuple[Lazy, Form]], work: Sequence[Lazy]) -> list[t
     """
     if torch.is_grad_enabled() or not stored:
         return []
-    read = {value.operands[0] for value in work if _is_pool(value)}
+    read = {value.operands[0] for value in work if value.pools}
     return [(value, form) for value, form in stored if value in read and form.dtype == value.dtype]
-
-
-def _is_pool(value: Lazy) -> bool:
-    if value.role is not Role.STAGE or value.build is None or len(value.operands) != 1:
-        return False
-    builder, (x,) = ChainBuilder(), value.operands
-    node = value.build(builder, builder.input(x.shape, dtype_name(x.dtype)))
-    return node.op in ("max_pool", "avg_pool")
 
 
 class Placement:
