@@ -1,12 +1,9 @@
-"""Launches cumsum and cumprod. The options are the dim, `reverse`, and a place in `DTYPES`.
-
-A cumsum after zeros has their number in the place of `reverse`.
-"""
+"""Launches cumsum and cumprod."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +16,19 @@ from cupy_kernels.reductions.scan import PACK, Scan, plan_scan
 # Exported programs hold places in this list.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64)
 
-Options = tuple[int, int, int]
+
+class Options(NamedTuple):
+    """A tracer hands them back as a plain tuple.
+
+    Attributes:
+        place: that of the result's dtype in `DTYPES`.
+        lead: how many zeros come before a plain cumsum, as an exclusive one is written.
+    """
+
+    dim: int
+    reverse: bool
+    place: int
+    lead: int = 0
 
 
 def _launch(
@@ -27,7 +36,7 @@ def _launch(
     x: Tensor,
     result: Tensor,
     dim: int,
-    reverse: int,
+    reverse: bool,
     mask: Tensor | None = None,
     masked: str = "MASK_INPUT",
     forward: Sequence[Tensor | None] = (None, None),
@@ -59,11 +68,19 @@ def _launch(
 
 
 def _formula(job: str, x: Tensor, *rest: Any) -> tuple[Tensor]:
-    *masks, dim, reverse, place = rest
+    *masks, dim, reverse, place, lead = rest
     x = x * masks[0] if masks else x
     x = x.flip(dim) if reverse else x
     y = (torch.cumsum if job == "SUM" else torch.cumprod)(x, dim, dtype=DTYPES[place])
+    if lead:
+        y = F.pad(y, (0, 0) * (x.ndim - 1 - dim) + (lead, 0)).contiguous()
     return (y.flip(dim) if reverse else y,)
+
+
+def _allocate(tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
+    x, (dim, _, place, lead) = tensors[0], options
+    shape = [size + lead if each == dim else size for each, size in enumerate(x.shape)]
+    return [x.new_empty(shape, dtype=DTYPES[place])]
 
 
 class _Scan(Op):
@@ -76,9 +93,7 @@ class _Scan(Op):
         super().__init__(
             name,
             formula=functools.partial(_formula, job),
-            allocate=lambda t, options, save: [
-                t[0].new_empty(t[0].shape, dtype=DTYPES[options[2]])
-            ],
+            allocate=_allocate,
             forward=self._forward,
             backward=self._backward,
             results=1,
@@ -98,57 +113,17 @@ class _Scan(Op):
         grads: Sequence[Tensor],
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
-        (x, *masks), (dim, reverse, _) = tensors, options
+        (x, *masks), (dim, reverse, _, lead) = tensors, options
+        grad = grads[0].narrow(dim, lead, x.shape[dim]) if lead else grads[0]
         grad_x = self.empty_gradient(x)
         if self._job == "SUM":
             mask = masks[0] if masks else None
-            _launch("SUM", grads[0], grad_x, dim, not reverse, mask, "MASK_RESULT")
+            _launch("SUM", grad, grad_x, dim, not reverse, mask, "MASK_RESULT")
         else:
-            _launch("PRODUCT_GRADIENT", grads[0], grad_x, dim, True, forward=(x, *kept))
+            _launch("PRODUCT_GRADIENT", grad, grad_x, dim, True, forward=(x, *kept))
         return [grad_x, *[None] * len(masks)]
 
 
-def _padded_formula(x: Tensor, dim: int, lead: int, place: int) -> tuple[Tensor]:
-    y = torch.cumsum(x, dim, dtype=DTYPES[place])
-    return (F.pad(y, (0, 0) * (x.ndim - 1 - dim) + (lead, 0)).contiguous(),)
-
-
-class _PaddedSum(Op):
-    """A cumsum after some zeros, as an exclusive one is written."""
-
-    wants_shapes = True
-    reads = ()
-
-    def __init__(self) -> None:
-        super().__init__(
-            "padded_cumsum",
-            formula=_padded_formula,
-            allocate=self._allocate,
-            forward=lambda t, options, outputs: _launch("SUM", t[0], outputs[0], options[0], False),
-            backward=self._backward,
-            results=1,
-        )
-
-    def _allocate(self, tensors: Sequence[Tensor], options: Options, save: bool) -> list[Tensor]:
-        (x,), (dim, lead, place) = tensors, options
-        shape = [size + lead * (each == dim) for each, size in enumerate(x.shape)]
-        return [x.new_empty(shape, dtype=DTYPES[place])]
-
-    def _backward(
-        self,
-        tensors: Sequence[Tensor],
-        options: Options,
-        kept: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        needs: Sequence[bool],
-    ) -> list[Tensor | None]:
-        (x,), (dim, lead, _) = tensors, options
-        grad_x = self.empty_gradient(x)
-        _launch("SUM", grads[0].narrow(dim, lead, x.shape[dim]), grad_x, dim, True)
-        return [grad_x]
-
-
-padded_cumsum_op = _PaddedSum()
 cumsum_op = _Scan("cumsum", "SUM", reads=())
 masked_cumsum_op = _Scan("masked_cumsum", "SUM", reads=(1,))
 cumprod_op = _Scan("cumprod", "PRODUCT", reads=(0,))

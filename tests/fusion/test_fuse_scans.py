@@ -111,6 +111,7 @@ def test_compiles(card, job):
 
 def scans_and_a_loss(m, x, target):
     y = (m.linear(x).tanh().cumprod(1) * 2).flip(0).cumsum(0).flip(0)
+    y = F.pad(y.cumsum(1), (1, 0))
     return F.cross_entropy(y, target), y.argmax(1), y > 0
 
 

@@ -119,7 +119,7 @@ def masks_and_losses(device):
 
 def scan(op, shape, dim, dtype, device):
     masks = [draw(shape, device) > 0] if op == "masked_cumsum" else []
-    run, options = getattr(scans, f"{op}_op"), (dim, False, scans.DTYPES.index(dtype))
+    run, options = getattr(scans, f"{op}_op"), scans.Options(dim, False, scans.DTYPES.index(dtype))
     both_ways(lambda x: run([x, *masks], options), draw(shape, device, dtype))
 
 

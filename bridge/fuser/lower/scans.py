@@ -7,14 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from bridge.op.base import Op
-from bridge.ops.scan import (
-    DTYPES,
-    Options,
-    cumprod_op,
-    cumsum_op,
-    masked_cumsum_op,
-    padded_cumsum_op,
-)
+from bridge.ops.scan import DTYPES, Options, cumprod_op, cumsum_op, masked_cumsum_op
 from cupy_kernels.reductions.ir.builder import normalize_dims
 from cupy_kernels.reductions.ir.nodes import dense_strides
 
@@ -37,8 +30,8 @@ class ScanCall:
 
     @property
     def name(self) -> str:
-        is_reversed = self.options[1] and self.op is not padded_cumsum_op
-        return f"{'reversed ' if is_reversed else ''}{self.op.name}"
+        name = f"reversed {self.op.name}" if self.options.reverse else str(self.op.name)
+        return f"{name} after zeros" if self.options.lead else name
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         run = self.op if tensors[0].numel() else self.op.in_torch
@@ -54,7 +47,7 @@ def _scan(op: Op, x: Lazy, dim: int, dtype: Any, *masks: Lazy, reverse: bool = F
         raise UnsupportedError("the kernels do no arithmetic on integers")
     if not counts and (x.dtype not in FLOATS or torch.promote_types(x.dtype, result) != result):
         x = cast(x, result)
-    call = ScanCall(op, (dim, reverse, DTYPES.index(result)))
+    call = ScanCall(op, Options(dim, reverse, DTYPES.index(result)))
     return Lazy(
         x.shape, result, x.device, dense_strides(x.shape), Role.TORCH, (x, *masks), call=call
     )
@@ -82,11 +75,13 @@ def joined(input: Lazy, mask: Lazy | None, dim: int, reverse: bool) -> Lazy:
 def after_zeros(result: Lazy, last: Lazy, dim: int) -> Lazy:
     """`result` is zeros and then `last` along `dim`. If that is a cumsum, one kernel does both."""
     call, shape = last.call, result.shape
-    if not (isinstance(call, ScanCall) and call.op is cumsum_op and call.options[:2] == (dim, 0)):
+    if not (isinstance(call, ScanCall) and call.op is cumsum_op):
+        return result
+    if call.options.dim != dim or call.options.reverse or call.options.lead:
         return result
     if result.dtype != last.dtype or not same_layout(shape, result.strides, dense_strides(shape)):
         return result
-    padded = ScanCall(padded_cumsum_op, (dim, shape[dim] - last.shape[dim], call.options[2]))
+    padded = ScanCall(cumsum_op, call.options._replace(lead=shape[dim] - last.shape[dim]))
     return Lazy(
         shape, last.dtype, last.device, result.strides, Role.TORCH, last.operands, call=padded
     )
