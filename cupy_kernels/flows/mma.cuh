@@ -72,14 +72,18 @@ struct Tf32 {
   // The cores round towards zero, which would bias a long sum: large terms are added outside.
   __device__ __forceinline__ static void add_product(const A& a, const B& b, float (&d)[4]) {
     float term[4] = {};
-    run(a.low, b.high, term), run(a.high, b.low, term), run(a.high, b.high, term);
+    run(a.low, b.high, term);
+    run(a.high, b.low, term);
+    run(a.high, b.high, term);
 #pragma unroll
     for (int i = 0; i < 4; ++i) d[i] += term[i];
   }
   __device__ __forceinline__ static void add_product(const A& a, const B& b, float (&large)[4],
                                                      float (&small)[4]) {
     float term[4] = {};
-    run(a.high, b.high, term), run(a.low, b.high, small), run(a.high, b.low, small);
+    run(a.high, b.high, term);
+    run(a.low, b.high, small);
+    run(a.high, b.low, small);
 #pragma unroll
     for (int i = 0; i < 4; ++i) large[i] += term[i];
   }
@@ -120,7 +124,8 @@ struct Bf16 {
     __device__ __forceinline__ static void encode(float& first, float& second) {
       B parts;
       split(first, second, parts.high, parts.low);
-      first = __uint_as_float(parts.high), second = __uint_as_float(parts.low);
+      first = __uint_as_float(parts.high);
+      second = __uint_as_float(parts.low);
     }
     __device__ __forceinline__ static B decode(float first, float second) {
       return {__float_as_uint(first), __float_as_uint(second)};
@@ -136,7 +141,9 @@ struct Bf16 {
     const auto run = [](const unsigned (&a)[2], unsigned b, float (&d)[4]) {
       emulate({lower(a[0]), lower(a[1]), upper(a[0]), upper(a[1])}, {lower(b), upper(b)}, d);
     };
-    run(a.low, b.high, small), run(a.high, b.low, small), run(a.high, b.high, large);
+    run(a.low, b.high, small);
+    run(a.high, b.low, small);
+    run(a.high, b.high, large);
 #else
     // Both mixed products are one sum of twice the length.
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"

@@ -120,7 +120,11 @@ template <class T> struct Work {
     for (int k = team; k < layers; k += TEAMS) {
       const auto total = [&](int slot) {
         Compute<T> sum = 0;
-        for (int other = 0; other < TEAMS; ++other) sum += (&(*this)(k, slot))[(other - team) * TEAM];
+        for (int other = 0; other < TEAMS; ++other) {
+          // The sums of the threads in this place of each team lie TEAM apart.
+          const Compute<T>* own = &(*this)(k, slot);
+          sum += own[(other - team) * TEAM];
+        }
         return sum;
       };
       Compute<T>* to = partial + i64(k) * (2 * DIM + 2);
@@ -132,7 +136,10 @@ template <class T> struct Work {
         }
       }
       const Compute<T> by_b = ck::warp_sum(total(B)), by_slope = ck::warp_sum(total(SLOPE));
-      if (threadIdx.x % TEAM == 0) to[2 * DIM] = by_b, to[2 * DIM + 1] = by_slope;
+      if (threadIdx.x % TEAM == 0) {
+        to[2 * DIM] = by_b;
+        to[2 * DIM + 1] = by_slope;
+      }
     }
   }
 };
@@ -154,7 +161,8 @@ planar_backward(ck::View<const T, 2> z, const P* w, const P* u, const P* b,
   const Layer<T>* table = get_table<T>(w, u, b, prepared, layers, eps);
   C* const after_table = (C*)(ck::dynamic_shared<Layer<T>>() + (TABLE_IN_SHARED ? layers : 0));
   const i64 per_block = i64(layers) * Slot::SLOTS * BLOCK;
-  const Work<T> work{(WORK_IN_SHARED ? after_table : workspace + blockIdx.x * per_block) + threadIdx.x};
+  C* const of_block = WORK_IN_SHARED ? after_table : workspace + blockIdx.x * per_block;
+  const Work<T> work{of_block + threadIdx.x};
   for (int k = 0; k < layers; ++k) {
     for (int slot = 0; slot < Slot::H; ++slot) work(k, slot) = 0;
   }
@@ -192,7 +200,10 @@ planar_backward(ck::View<const T, 2> z, const P* w, const P* u, const P* b,
         by_slope += local.by_slope;
       }
       if (partials) {
-        if (Tile<T>::is_writer()) work(k, Slot::B) += by_b, work(k, Slot::SLOPE) += by_slope;
+        if (Tile<T>::is_writer()) {
+          work(k, Slot::B) += by_b;
+          work(k, Slot::SLOPE) += by_slope;
+        }
         Tile<T>::spread(h, factors);
         work.add(k, Slot::U_HAT, gradient, factors);
       }
@@ -223,11 +234,11 @@ planar_backward(ck::View<const T, 2> z, const P* w, const P* u, const P* b,
 template <class T, class P>
 __global__ void planar_finish(const P* w, const P* u, const Compute<T>* sums, P* grad_w, P* grad_u,
                               P* grad_b) {
-  // In double: the gradient of u loses its part along w, which cancels when w is short.
   using C = Compute<T>;
   const i64 start = i64(blockIdx.x) * DIM;
   const C* by_w = sums + i64(blockIdx.x) * (2 * DIM + 2);
   const C* by_u_hat = by_w + DIM;
+  // In double: the gradient of u loses its part along w, which cancels when w is short.
   double s = 0, n = 0, along_w = 0;
   for (int i = threadIdx.x; i < DIM; i += blockDim.x) {
     const double weight = C(w[start + i]);
@@ -235,7 +246,9 @@ __global__ void planar_finish(const P* w, const P* u, const Compute<T>* sums, P*
     n += weight * weight;
     along_w += weight * by_u_hat[i];
   }
-  s = ck::block_sum(s), n = ck::block_sum(n), along_w = ck::block_sum(along_w);
+  s = ck::block_sum(s);
+  n = ck::block_sum(n);
+  along_w = ck::block_sum(along_w);
   if (C(n) == C(0)) n = 0;  // As in the forward pass, a w too short to square counts as 0.
   const double shift = ck::planar::Constraint<double>(s, n).shift;
   const ck::planar::ConstraintGradient<double> chain(s, n, along_w, by_w[2 * DIM + 1]);

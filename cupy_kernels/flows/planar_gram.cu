@@ -127,7 +127,8 @@ __device__ __forceinline__ void collect(Sheet* dots, int row, float* sums) {
 #pragma unroll
   for (int warp = 0; warp < Tile::WARPS; ++warp) {
     float share[CHUNK];
-    ck::load<4>(dots[warp].at(row, 0), share), ck::load<4>(dots[warp].at(row, 4), share + 4);
+    ck::load<4>(dots[warp].at(row, 0), share);
+    ck::load<4>(dots[warp].at(row, 4), share + 4);
 #pragma unroll
     for (int k = 0; k < CHUNK; ++k) sums[k] = warp ? sums[k] + share[k] : share[k];
   }
@@ -136,7 +137,8 @@ __device__ __forceinline__ void collect(Sheet* dots, int row, float* sums) {
 // Writes one row of H, with layers t and t + 4 side by side for `update`.
 __device__ __forceinline__ void publish(Sheet& factors, int row, const float* h) {
   const float paired[CHUNK] = {h[0], h[4], h[1], h[5], h[2], h[6], h[3], h[7]};
-  ck::store<4>(factors.at(row, 0), paired), ck::store<4>(factors.at(row, 4), paired + 4);
+  ck::store<4>(factors.at(row, 0), paired);
+  ck::store<4>(factors.at(row, 4), paired + 4);
 }
 
 // Z += H U_hat.
@@ -167,7 +169,10 @@ __device__ __forceinline__ void update(Tile& tile, const Layer* chunk, Sheet& fa
         float *upper = tile.x[r] + pack + i, *lower = tile.x[r + 1] + pack + i;
         float z[4] = {upper[0], upper[HALF], lower[0], lower[HALF]};
         F::add_product(h[r / 2], u_hat, z);
-        upper[0] = z[0], upper[HALF] = z[1], lower[0] = z[2], lower[HALF] = z[3];
+        upper[0] = z[0];
+        upper[HALF] = z[1];
+        lower[0] = z[2];
+        lower[HALF] = z[3];
       }
     }
   }

@@ -41,8 +41,13 @@ __device__ __forceinline__ void derive(Entry* table, int slots, const P* w, cons
         n += weight * weight;
       }
     }
-    if constexpr (SPAN) s = warp_sum<SPAN>(s), n = warp_sum<SPAN>(n);
-    else s = block_sum(s), n = block_sum(n);
+    if constexpr (SPAN) {
+      s = warp_sum<SPAN>(s);
+      n = warp_sum<SPAN>(n);
+    } else {
+      s = block_sum(s);
+      n = block_sum(n);
+    }
     if (k >= slots) continue;
 
     const Constraint<C> constraint{C(s), C(n)};

@@ -6,6 +6,7 @@
 
 constexpr int MOST_JOBS = 96;  // A kernel's parameters take at most 4 KiB.
 constexpr int BLOCK = 256, ITEMS = 8;
+static_assert(sizeof(From) <= sizeof(float), "the values pass through float");
 
 struct Job {
   const From* from;

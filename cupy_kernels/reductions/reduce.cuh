@@ -106,7 +106,8 @@ template <class Reducer, Along ALONG> struct Reduction {
   }
 
   template <class... Source>
-  static __device__ __forceinline__ Reducer of_line(const Tile& tile, int line, const Source&... values) {
+  static __device__ __forceinline__ Reducer of_line(const Tile& tile, int line,
+                                                    const Source&... values) {
     return Reducer::of(elements(values, line).item[0]..., tile.count<ALONG>());
   }
 

@@ -41,7 +41,8 @@ template <int WIDTH> __device__ __forceinline__ Run scan_lanes(Run& run) {
   const int lane = threadIdx.x % WIDTH;
 #pragma unroll
   for (int distance = 1; distance < WIDTH; distance *= 2) {
-    const Run earlier = run.from([=](Real x) { return __shfl_up_sync(ck::ALL_LANES, x, distance, WIDTH); });
+    const Run earlier =
+        run.from([=](Real x) { return __shfl_up_sync(ck::ALL_LANES, x, distance, WIDTH); });
     if (lane >= distance) run = earlier.then(run);
   }
   const Run before = run.from([](Real x) { return __shfl_up_sync(ck::ALL_LANES, x, 1, WIDTH); });
@@ -59,12 +60,14 @@ __device__ __forceinline__ void store_within(Out* to, const Real* y, int first, 
 }
 
 // The gradient of y = cumprod(x) at i is y[i - 1] s[i], where s[i] = g[i] + x[i + 1] s[i + 1].
-// It never divides, so zeros need no care. There `input` is g, and `factors` and `products` are x and y.
+// It never divides, so zeros need no care. There `input` is g, and `factors` and `products` are
+// x and y.
 __global__ void __launch_bounds__(256) scan(
     const In* __restrict__ input, const bool* __restrict__ mask, const Out* __restrict__ factors,
     const In* __restrict__ products, Real* __restrict__ totals, Out* __restrict__ result, i64 outer,
     i64 length, i64 inner, i64 input_stride, i64 lead, i64 segments, i64 span) {
   static_assert(JOB != PRODUCT_GRADIENT || (PACK == 1 && REVERSE && !SHIFTED));
+  static_assert(!SHIFTED || PACK > 1 || MASK == NO_MASK, "a shifted mask is read with no gaps");
   const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
   const i64 column = team % inner, segment = team / inner % segments, row = team / inner / segments;
   const i64 start = row * length * inner + column, begin = segment * span;
@@ -88,9 +91,12 @@ __global__ void __launch_bounds__(256) scan(
     const auto relative = [=](i64 i) { return int(max(-FAR, min(i - index(0), i64(FAR)))); };
     const int first_read = relative(lead), first_written = relative(0);
     const int past = row < outer ? relative(length) : int(-FAR);
-    const auto place_of = [](int item, int k) { return (REVERSE ? -item : item) * LANES * PACK + k; };
+    const auto place_of = [](int item, int k) {
+      return (REVERSE ? -item : item) * LANES * PACK + k;
+    };
     const auto is_read = [=](int item, int k) {
-      return SHIFTED ? (first_read <= place_of(item, k)) & (place_of(item, k) < past) : is_inside(item);
+      return SHIFTED ? (first_read <= place_of(item, k)) & (place_of(item, k) < past)
+                     : is_inside(item);
     };
 
     // All loads come first, so that they are in flight together.
@@ -138,7 +144,8 @@ __global__ void __launch_bounds__(256) scan(
       }
       if constexpr (SHIFTED && !TOTALS_ONLY) {
         const int place = place_of(item, 0);
-        store_within(result + start + index(0) * gap + place * gap, y, first_written - place, past - place);
+        Out* const to = result + start + index(0) * gap + place * gap;
+        store_within(to, y, first_written - place, past - place);
       } else if (!TOTALS_ONLY && is_inside(item)) {
         ck::store<PACK>(result + start + index(item) * inner, y);
       }

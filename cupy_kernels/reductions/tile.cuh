@@ -88,7 +88,8 @@ __device__ __forceinline__ void release_shared() {
 }
 
 struct Tile {
-  const Space space;  // A copy: in a loop, the compiler would take each reading of an argument for a new value.
+  // A copy: in a loop, the compiler would take each reading of an argument for a new value.
+  const Space space;
   Index origin[2];
   Point block;  // Only the axes of the block group are set.
 
@@ -184,7 +185,8 @@ struct Tile {
     return {line, number};
   }
   __device__ __forceinline__ int rows_in_strip() const {
-    return WHOLE_STRIPS ? ROWS : int(min(space.axis[INNER_RANK].size - strip().number * ROWS, Index(ROWS)));
+    if constexpr (WHOLE_STRIPS) return ROWS;
+    return int(min(space.axis[INNER_RANK].size - strip().number * ROWS, Index(ROWS)));
   }
 };
 

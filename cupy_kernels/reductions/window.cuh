@@ -48,7 +48,9 @@ struct Slide {
   CK_WINDOW Slide(const Tile& tile, Index input_size, Index output_size)
       : input_size(input_size), output_size(output_size) {
 #pragma unroll
-    for (int i = 0; i < SLOTS; ++i) runs[i] = tile.runs_before<AXIS>(i / Shape::WIDTH, i % Shape::WIDTH);
+    for (int i = 0; i < SLOTS; ++i) {
+      runs[i] = tile.runs_before<AXIS>(i / Shape::WIDTH, i % Shape::WIDTH);
+    }
   }
 
   static CK_WINDOW int slot(int row, int column) {
@@ -81,7 +83,7 @@ struct Slide {
       Index nearest = may_precede ? max(at, Index(0)) : at;
       nearest = may_follow ? min(nearest, input_size - 1) : nearest;
       const int number = REPEATS ? step + int(nearest - at) : step == 0 ? taps_before : step;
-      // Left evenly spaced, addresses would be derived from each other, and no longer seen to be equal.
+      // Evenly spaced addresses would be derived from each other, and not seen to be equal.
       const bool is_strip = STRIPS && AXIS == INNER_RANK;
       return {is_strip ? min(nearest, input_size - 1) : nearest, nearest == at, number};
     }
@@ -128,7 +130,8 @@ template <bool COUNTS_PADDING, int DIVISOR> struct Averaging {
     } else if constexpr ((Slides::template IS_EVEN<COUNTS_PADDING> && ...)) {
       return 1 / Real((Slides::KERNEL * ...));
     } else {
-      const int size = (static_cast<const Slides&>(window).template length<COUNTS_PADDING>(output) * ...);
+      const int size =
+          (static_cast<const Slides&>(window).template length<COUNTS_PADDING>(output) * ...);
       return op::quick_reciprocal(Real(size));
     }
   }
@@ -219,7 +222,9 @@ template <class Last, class... Others> struct Cover : Reaches<Last>, Reaches<Oth
   template <class Slide> CK_WINDOW const Reach& along(int row, int column) const {
     return Reaches<Slide>::reaches[Slide::slot(row, column)];
   }
-  CK_WINDOW bool is_first() const { return (Reaches<Last>::back | ... | Reaches<Others>::back) == 0; }
+  CK_WINDOW bool is_first() const {
+    return (Reaches<Last>::back | ... | Reaches<Others>::back) == 0;
+  }
   CK_WINDOW bool inside(int row, int column) const {
     return (along<Last>(row, column).inside & ... & along<Others>(row, column).inside);
   }
@@ -230,7 +235,8 @@ template <class Last, class... Others> struct Cover : Reaches<Last>, Reaches<Oth
     return number;
   }
   template <class Average> CK_WINDOW Real share(int row, int column) const {
-    return Average::share(window, along<Last>(row, column).output, along<Others>(row, column).output...);
+    return Average::share(window, along<Last>(row, column).output,
+                          along<Others>(row, column).output...);
   }
   CK_WINDOW Point source(int row, int column) const {
     Point point = window.tile.source(row, column);
@@ -255,7 +261,8 @@ template <class Shape> CK_WINDOW Shape filled(Real value) {
 template <Axes AXES> struct MaxPool {
   using Shape = ValuesOver<AXES>;
   Shape value = {}, line_value = {};
-  Shape winner = {}, line_winner = {};  // The tap that the gradient goes to. Free if nobody reads it.
+  // The tap that the gradient goes to. Free if nobody reads it.
+  Shape winner = {}, line_winner = {};
 
   template <class Last, class... Others, class Source>
   CK_WINDOW void take(const Tap<Last, Others...>& tap, const Source& values) {
@@ -275,7 +282,8 @@ template <Axes AXES> struct MaxPool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      const bool counts = (true & ... & (Others::REPEATS || tap.template along<Others>(row, column).inside));
+      const bool counts =
+          (true & ... & (Others::REPEATS || tap.template along<Others>(row, column).inside));
       [[maybe_unused]] int taps = Last::KERNEL;
       int line = 0;
       ((line += tap.template along<Others>(row, column).number * taps, taps *= Others::KERNEL), ...);
@@ -289,7 +297,8 @@ template <Axes AXES> struct MaxPool {
   }
 
   // As in torch, the first of tied taps wins, but the last NaN.
-  static CK_WINDOW void contest(Real& best, Real& best_tap, Real x, Real tap, bool is_first, bool counts) {
+  static CK_WINDOW void contest(Real& best, Real& best_tap, Real x, Real tap, bool is_first,
+                                bool counts) {
     const Real entry = counts ? x : -infinity<Real>();
     best_tap = is_first | (entry > best) | (entry != entry) ? tap : best_tap;
     best = is_first ? entry : op::Maximum::value(best, entry);
@@ -310,7 +319,8 @@ template <Axes AXES, class Average> struct AvgPool {
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
       Real& line = line_value.item[row][column];
-      accumulate(line, values.at(row, column), tap.starts_line(), tap.template along<Last>(row, column).inside);
+      accumulate(line, values.at(row, column), tap.starts_line(),
+                 tap.template along<Last>(row, column).inside);
       const bool counts = (tap.ends_line() & ... & tap.template along<Others>(row, column).inside);
       accumulate(value.item[row][column], line, tap.in_first_line(), counts);
     }
@@ -320,8 +330,8 @@ template <Axes AXES, class Average> struct AvgPool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      value.item[row][column] *=
-          Average::share(window, static_cast<const Slides&>(window).index(Slides::slot(row, column))...);
+      value.item[row][column] *= Average::share(
+          window, static_cast<const Slides&>(window).index(Slides::slot(row, column))...);
     }
   }
 };
@@ -336,12 +346,14 @@ template <Axes AXES, class Average> struct Unpool {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;
-      const bool won = cover.inside(row, column) & (winner.at(row, column) == Real(cover.number(row, column)));
+      const bool won =
+          cover.inside(row, column) & (winner.at(row, column) == Real(cover.number(row, column)));
       accumulate(value.item[row][column], gradient.at(row, column), cover.is_first(), won);
     }
   }
 
-  template <class Place, class Gradient> CK_WINDOW void take(const Place& cover, const Gradient& gradient) {
+  template <class Place, class Gradient>
+  CK_WINDOW void take(const Place& cover, const Gradient& gradient) {
 #pragma unroll
     for (int i = 0; i < Shape::HEIGHT * Shape::WIDTH; ++i) {
       const int row = i / Shape::WIDTH, column = i % Shape::WIDTH;

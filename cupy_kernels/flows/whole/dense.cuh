@@ -69,7 +69,9 @@ __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const 
   const int t = warp.lane % 4;
   const float* inputs = cell(warp.cells, i.in + t, warp.lane / 4 * 2);
   float large[STRIPS][4] = {}, small[STRIPS + STRIPS % 2][4] = {}, b[AHEAD][STRIPS][4];
-  const auto fetch = [&](int slab) { fetch_slab(weights + slab * FRAGMENT, pitch, b[slab % AHEAD]); };
+  const auto fetch = [&](int slab) {
+    fetch_slab(weights + slab * FRAGMENT, pitch, b[slab % AHEAD]);
+  };
   const auto add = [&](int slab, int left, auto refill) {
     add_slab(inputs + slab * SLAB * ROWS, left, b[slab], large, small, refill);
   };
@@ -82,11 +84,16 @@ __device__ __forceinline__ void multiply(const Instruction& i, Team warp, const 
     if (i.depth - left == early) wait();
 #pragma unroll
     for (int slab = 0; slab < AHEAD; ++slab) add(slab, SLAB, [&] { fetch(slab + AHEAD); });
-    inputs += AHEAD * SLAB * ROWS, weights += AHEAD * FRAGMENT;
+    inputs += AHEAD * SLAB * ROWS;
+    weights += AHEAD * FRAGMENT;
   }
   if (i.depth - left == early) wait();
-  if (AHEAD == 2 && left > SLAB) add(0, SLAB, [] {}), add(AHEAD - 1, left - SLAB - t, [] {});
-  else if (left > 0) add(0, left - t, [] {});
+  if (AHEAD == 2 && left > SLAB) {
+    add(0, SLAB, [] {});
+    add(AHEAD - 1, left - SLAB - t, [] {});
+  } else if (left > 0) {
+    add(0, left - t, [] {});
+  }
 #pragma unroll
   for (int n = 0; n < 4 * STRIPS; ++n) {
     const int s = n / 4, d = n % 2 * 2 + n % 4 / 2;
@@ -133,7 +140,7 @@ __device__ __forceinline__ void make_strips(const Instruction& i, Team warp, con
                                             int strip, int early, Wait wait) {
   const unsigned row = warp.lane / 4 * 2;
   const int first = strip * STRIP + warp.lane % 4;
-  const int pitch = (i.depth + SLAB - 1 & -SLAB) * STRIP;
+  const int pitch = ((i.depth + SLAB - 1) & -SLAB) * STRIP;
   const Real* biases = weights + (i.table + first);
   const Real number = weights[i.table - 1];
   Real bias[2 * STRIPS], sums[4 * STRIPS] = {};

@@ -33,11 +33,16 @@ struct AffineMap {
     }
     Real value = a, slope = 1;
     if (kind == SOFTPLUS_SCALE) {
-      value = softplus(a) + floor, slope = sigmoid(a);
-      if (value > ceiling) value = ceiling, slope = 0;
+      value = softplus(a) + floor;
+      slope = sigmoid(a);
+      if (value > ceiling) {
+        value = ceiling;
+        slope = 0;
+      }
     } else if (kind == SIGMOID_SCALE) {
       const Real gate = sigmoid(a + number);
-      value = gate + floor, slope = gate * (1 - gate);
+      value = gate + floor;
+      slope = gate * (1 - gate);
     }
     return {value, log(fabs(value)), slope / value};
   }

@@ -38,7 +38,8 @@ __device__ __forceinline__ void add_strips(const float* tile, int count, i64 str
       if (i >= STRIPS) continue;
       if (count > 0 && g + 8 * i < patch.inputs) load<4>(next_values + 8 * i * ROWS, values[i]);
     }
-    next_grads += stride, next_values += stride;
+    next_grads += stride;
+    next_values += stride;
   };
 #pragma unroll 1
   for (read(); count-- > 0; read()) {
