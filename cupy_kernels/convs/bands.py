@@ -7,13 +7,12 @@ import numpy as np
 
 from ..runtime.kernel import Plan
 from .dims import Dim
-from .pose import BLOCK, Merge, Problem, kernel_of
+from .pose import BLOCK, MOST_ELEMENTS, Merge, Problem, kernel_of
 
 SOURCE = Path(__file__).with_suffix(".cu")
 
 GROUP = 64  # As in the source.
 _CELLS = (8, 16, 32, GROUP)
-_MOST_ELEMENTS = 2**31  # The kernels count in 32 bits.
 
 
 class Bands:
@@ -33,12 +32,12 @@ class Bands:
         cell = next((n for n in _CELLS if n >= max(width.input, width.output)), 0)
         step, lead = cell, 0
         if not cell:
-            cell, step, lead = GROUP, max(GROUP - _span(width), 1), self._reach(width)
+            cell, step, lead = GROUP, GROUP - _span(width), self._reach(width)
         self._step, self.padding = step, self._reach(height)
         self.struct = self._plain.struct
         self.tiling = np.array((cell, step, lead), np.int32).view([("numbers", np.int32, (3,))])[0]
 
-        channels, tiles = problem.inputs * cell, -(-width.output // step)
+        channels, tiles = problem.inputs * cell, -(-width.output // max(step, 1))
         self.groups = channels // GROUP
         self.cells_shape = (problem.batch, channels, tiles, height.input)
         self.weight_shape = (channels, GROUP, 1, height.kernel)
@@ -59,7 +58,7 @@ class Bands:
             and problem.inputs % (GROUP // _CELLS[0]) == 0
             and (self._step >= width.output or 2 * self._step >= GROUP)
             and self._plain.fits
-            and max(map(math.prod, shapes)) < _MOST_ELEMENTS
+            and max(map(math.prod, shapes)) < MOST_ELEMENTS
         )
 
     def make_plan(self, weight_dtype: str) -> tuple[Plan, int]:

@@ -75,6 +75,16 @@ class PosedDim(NamedTuple):
         """The size of the posed conv's output."""
         return (self.cells + 2 * self.padding - self.kernel) // self.stride + 1
 
+    @property
+    def readers(self) -> int:
+        """The fewest neighbouring positions that read one pixel."""
+        return 1 if self.gap > 1 else max(self.taps // self.step, 1)
+
+    def reads_outside(self, pixels: int) -> bool:
+        """Whether a position reads past either end of that many pixels."""
+        last = (self.positions - 1) * self.step - self.reach + (self.taps - 1) * self.gap
+        return self.reach > 0 or last >= pixels
+
 
 def pose_dim(dim: Dim, transposed: bool, fold: int = 1, form: Form = "pixels") -> PosedDim:
     """The dim with `fold` of its repeats in each position. Cells must divide the input."""

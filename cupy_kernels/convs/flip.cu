@@ -3,11 +3,10 @@
 #include "pose.cuh"
 
 // Puts the pixels of x a stride apart, with zeros between them. Both are dense in channels_last,
-// and one thread takes PACK channels of a pixel of x. Also clears `flag`.
+// and one thread takes PACK channels of a pixel of x.
 template <class T, int PACK>
-__global__ void __launch_bounds__(BLOCK) spread_pixels(Image<const T> x, Image<T> spread, int* flag, Pose pose) {
+__global__ void __launch_bounds__(BLOCK) spread_pixels(Image<const T> x, Image<T> spread, Pose pose) {
   const unsigned pack = blockIdx.x * BLOCK + threadIdx.x;
-  if (pack == 0) *flag = 0;
   if (i64(pack) * PACK >= x.size()) return;
   unsigned sample = pack;
   const int channel = split(sample, pose.inputs / PACK) * PACK;
@@ -29,13 +28,11 @@ __global__ void __launch_bounds__(BLOCK) spread_pixels(Image<const T> x, Image<T
   }
 }
 
-// Reverses the taps, and exchanges the inputs and outputs of each group. One thread for each element
-// of `flipped`, which is dense in channels_last. Raises `flag` for one that would spoil a zero pixel.
+// Makes this thread's element of `flipped`, and says whether it is not finite.
 template <class W, class T>
-__global__ void __launch_bounds__(BLOCK)
-flip_weight(Image<const W> given, Image<T> flipped, int* flag, Pose pose) {
+__device__ __forceinline__ bool flip_tap(const Image<const W>& given, const Image<T>& flipped, const Pose& pose) {
   const unsigned element = blockIdx.x * BLOCK + threadIdx.x;
-  if (element >= flipped.size()) return;
+  if (element >= flipped.size()) return false;
   unsigned out = element;
   const int width = int(flipped.shape[1]), column = split(out, width);
   int taps[3];
@@ -44,5 +41,13 @@ flip_weight(Image<const W> given, Image<T> flipped, int* flag, Pose pose) {
   const int group = int(out) / (pose.outputs / pose.groups);
   const T value = T(pose.weight(given, out, group * width + column, taps));
   flipped.data[element] = value;
-  if (flag && !isfinite(float(value))) atomicOr(flag, 1);
+  return !isfinite(float(value));
+}
+
+// Reverses the taps, and exchanges the inputs and outputs of each group. `flipped` is dense in
+// channels_last. Flags a tap that would make NaN of a zero pixel.
+template <class W, class T>
+__global__ void __launch_bounds__(BLOCK)
+flip_weight(Image<const W> given, Image<T> flipped, int* flags, Pose pose) {
+  set_flag(flags, flip_tap(given, flipped, pose));
 }

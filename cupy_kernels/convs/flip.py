@@ -5,11 +5,9 @@ from pathlib import Path
 
 from ..runtime.kernel import Plan
 from .dims import unposed_dim
-from .pose import BLOCK, Posing, Problem, kernel_of
+from .pose import BLOCK, MOST_ELEMENTS, Posing, Problem, kernel_of
 
 SOURCE = Path(__file__).with_suffix(".cu")
-
-_MOST_ELEMENTS = 2**31  # ``spread_pixels`` counts its threads in 32 bits.
 
 
 class Flip(Posing):
@@ -17,6 +15,7 @@ class Flip(Posing):
 
     Attributes:
         spreads: whether it has a stride, so that zeros go between the input's pixels.
+        needs_mending: whether a tap meets these zeros, or padding, as in `problem` none does.
         input_shape, padding: of the plain conv, whose stride is 1.
     """
 
@@ -29,6 +28,7 @@ class Flip(Posing):
         self.spreads = any(dim.stride > 1 for dim in dims)
         spans = [(dim.kernel - 1) * dim.dilation for dim in dims]
         self.padding = tuple(span - dim.padding for span, dim in zip(spans, dims, strict=True))
+        self.needs_mending = self.spreads or any(self.padding)
         sizes = (d.output + 2 * d.padding - span for span, d in zip(spans, dims, strict=True))
         self.input_shape = (batch, inputs, *sizes)
         self.weight_shape = (outputs, inputs // groups, *(dim.kernel for dim in dims))
@@ -40,7 +40,7 @@ class Flip(Posing):
         pairs = zip(self.problem.dims, self.input_shape[2:], strict=True)
         if not self.problem.transposed or any(size > d.input * d.stride for d, size in pairs):
             return False
-        is_small = math.prod(self.input_shape) < _MOST_ELEMENTS
+        is_small = math.prod(self.input_shape) < MOST_ELEMENTS
         return min(self.padding) >= 0 and is_small and super().fits
 
     def spread_plan(self) -> Plan:

@@ -3,15 +3,13 @@
 #include "pack.cuh"
 #include "pose.cuh"
 
-constexpr int CELLS_PER_THREAD = 8, OUTPUTS_PER_THREAD = 8;
+constexpr int CELLS_PER_THREAD = 8, OUTPUTS_PER_THREAD = 8, TAPS_PER_THREAD = 16;
 
-// Fills `posed`, which is dense in channels_last, and clears `flag`. Finding the taps is most of the
-// work, so a thread takes the same element of several output channels.
+// Finding the taps is most of the work, so a thread takes the same element of several output
+// channels. Says whether one of them is not finite.
 template <class W, class T>
-__global__ void __launch_bounds__(BLOCK)
-pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
+__device__ __forceinline__ bool pose_taps(const Image<const W>& given, const Image<T>& posed, const Pose& pose) {
   unsigned rest = blockIdx.x * BLOCK + threadIdx.x;
-  if (rest == 0 && flag) *flag = 0;
   const int posed_in = split(rest, posed.shape[1]);
   unsigned channel = posed_in;
   int at[3], first[3], last[3], taps[3];
@@ -19,7 +17,7 @@ pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
   const int in = split(channel, pose.inputs);
   const int out = split(rest, ck::ceil_div(pose.outputs, OUTPUTS_PER_THREAD)) * OUTPUTS_PER_THREAD;
   const i64 row = i64(rest) * pose.outputs + out;
-  if (row >= posed.shape[0]) return;
+  if (row >= posed.shape[0]) return false;
   for (int axis = 2; axis >= 0; --axis) {
     const Dim& d = pose.dim[axis];
     const int pixel = (at[axis] * d.cell + split(channel, d.cell)) * d.gap - d.reach;
@@ -40,10 +38,33 @@ pose_weight(Image<const W> given, Image<T> posed, int* flag, Pose pose) {
     }
   }
   T* to = &posed(row, posed_in, at[0], at[1], at[2]);
+  bool is_spoiled = false;
 #pragma unroll
   for (int i = 0; i < OUTPUTS_PER_THREAD; ++i) {
-    if (out + i < pose.outputs) to[i * posed.stride[0]] = T(sums[i]);
+    const T tap = T(sums[i]);
+    is_spoiled |= !isfinite(float(tap));
+    if (out + i < pose.outputs) to[i * posed.stride[0]] = tap;
   }
+  return is_spoiled;
+}
+
+// Fills `posed`, which is dense in channels_last. Flags a tap that would make NaN of a zero pixel.
+template <class W, class T>
+__global__ void __launch_bounds__(BLOCK)
+pose_weight(Image<const W> given, Image<T> posed, int* flags, Pose pose) {
+  set_flag(flags, pose_taps(given, posed, pose));
+}
+
+// The same flags for a posed weight that torch has made, which is dense in any order.
+template <class T> __global__ void __launch_bounds__(BLOCK) inspect_weight(Image<const T> posed, int* flags) {
+  const i64 size = posed.size(), first = i64(blockIdx.x) * BLOCK * TAPS_PER_THREAD + threadIdx.x;
+  bool is_spoiled = false;
+#pragma unroll
+  for (int turn = 0; turn < TAPS_PER_THREAD; ++turn) {
+    const i64 at = first + turn * BLOCK;
+    is_spoiled |= !isfinite(float(posed.data[at < size ? at : 0]));
+  }
+  set_flag(flags, is_spoiled);
 }
 
 // The way back: a tap's gradient is the sum of its copies', at most one in each phase. One thread for
@@ -157,7 +178,8 @@ __global__ void __launch_bounds__(BLOCK) pose_inspect(Image<const T> result, int
   const int channel = split(rest, pose.posed_groups) * (int(result.shape[1]) / pose.posed_groups);
   int at[3];
   for (int axis = 2; axis >= 0; --axis) {
-    const int box = max(pose.dim[axis].taps / pose.dim[axis].step, 1);
+    const Dim& d = pose.dim[axis];
+    const int box = d.gap > 1 ? 1 : max(d.taps / d.step, 1);
     const int last = int(result.shape[axis + 2]) - 1;
     at[axis] = min(split(rest, ck::ceil_div(last, box) + 1) * box, last);
   }
@@ -166,11 +188,15 @@ __global__ void __launch_bounds__(BLOCK) pose_inspect(Image<const T> result, int
   }
 }
 
-// If pose_inspect raised the flag, computes each result that is not finite again, with no zero taps.
+// If one of `count` flags is raised, computes each result that is not finite again, with none of the
+// pose's zeros.
 template <class X, class W, class T>
 __global__ void __launch_bounds__(BLOCK)
-pose_mend(Image<const X> x, Image<const W> given, Image<T> result, const int* flag, Pose pose) {
-  if (*flag == 0) return;
+pose_mend(Image<const X> x, Image<const W> given, Image<T> result, const int* flags, int count, Pose pose) {
+  int raised = 0;
+#pragma unroll 8
+  for (int at = threadIdx.x; at < count; at += BLOCK) raised |= flags[at];
+  if (!__syncthreads_or(raised)) return;
   const i64 size = result.size();
   for (i64 element = i64(blockIdx.x) * BLOCK + threadIdx.x; element < size; element += gridDim.x * BLOCK) {
     if (isfinite(float(result.data[element]))) continue;

@@ -17,6 +17,14 @@ template <class Index> __device__ __forceinline__ int split(Index& number, i64 s
   return remainder;
 }
 
+// Sets this block's flag for pose_mend, if there are flags. All threads call it. With one flag for
+// each block, no earlier launch has to clear them.
+__device__ __forceinline__ void set_flag(int* flags, bool is_spoiled) {
+  if (!flags) return;
+  is_spoiled = __syncthreads_or(is_spoiled);
+  if (threadIdx.x == 0) flags[blockIdx.x] = is_spoiled;
+}
+
 // The fields of dims.py's Dim, then those of its PosedDim.
 struct Dim {
   int input, output, kernel, stride, padding, dilation, repeat;

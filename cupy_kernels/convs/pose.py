@@ -16,9 +16,11 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 BLOCK = 256
 _CELLS_PER_THREAD = _OUTPUTS_PER_THREAD = 8
+_TAPS_PER_THREAD = 16
 _MENDING_BLOCKS_PER_MULTIPROCESSOR = 4
 _MOST_BLOCKS_ALONG_Y = 65535
 _MOST_INDICES = 2**29  # Within a plane or a weight, the kernels count in 32 bits.
+MOST_ELEMENTS = 2**31  # For the kernels, cuDNN's too, that count a whole tensor in 32 bits.
 
 # These forms give one to the other dims too.
 _OUTER_FORMS: dict[str, Form] = {"blocks": "copies", "patches": "patches"}
@@ -78,17 +80,22 @@ class Posing:
     def weight_plan(self, weight_dtype: str) -> Plan:
         """Plan the kernel that makes the weight."""
         kernel = kernel_of(*self._weight_kernel, weight_dtype, self.problem.dtype)
-        return Plan(kernel, -(-self._weight_threads // BLOCK), BLOCK)
+        return Plan(kernel, self._weight_blocks, BLOCK)
 
     @property
-    def _weight_threads(self) -> int:
-        return math.prod(self.weight_shape)
+    def flags(self) -> int:
+        """How many flags for ``pose_mend`` the kernel that makes the weight sets."""
+        return self._weight_blocks
+
+    @property
+    def _weight_blocks(self) -> int:
+        return -(-math.prod(self.weight_shape) // BLOCK)
 
     def inspect_plan(self) -> Plan:
         """Plan ``pose_inspect``."""
         probes = self.problem.batch * self.groups
         for dim, positions in zip(self.dims, self.result_shape[2:], strict=True):
-            probes *= -(-(positions - 1) // max(dim.taps // dim.step, 1)) + 1
+            probes *= -(-(positions - 1) // dim.readers) + 1
         kernel = kernel_of(SOURCE, "pose_inspect", self.problem.dtype)
         return Plan(kernel, -(-probes // BLOCK), BLOCK)
 
@@ -111,6 +118,11 @@ class Merge(Posing):
         self.weight_shape = (rows, columns // self.groups, *(dim.kernel for dim in dims))
         self.result_shape = (batch, outputs, *(dim.output for dim in dims))
 
+    @property
+    def flags(self) -> int:
+        """Only ``pose_inspect`` raises one, since merging adds no zero pixels."""
+        return 1
+
 
 class Summed(Posing):
     """The data gradient of `problem`, which has stride 1, summed over each pixel's `repeats`."""
@@ -123,6 +135,16 @@ class Summed(Posing):
         )
         self.dims = tuple(PosedDim(1, 0, 1, 0, (d.kernel + n - 1) // n, d.output) for d, n in pairs)
         self.result_shape = (problem.batch, problem.inputs, *(dim.output for dim in dims))
+        self.weight_shape = (problem.inputs, problem.outputs, *(d.kernel + n - 1 for d, n in pairs))
+
+    @property
+    def _weight_blocks(self) -> int:
+        return -(-math.prod(self.weight_shape) // (_TAPS_PER_THREAD * BLOCK))
+
+    def inspect_weight_plan(self) -> Plan:
+        """Plan ``inspect_weight``, since torch makes the weight."""
+        kernel = kernel_of(SOURCE, "inspect_weight", self.problem.dtype)
+        return Plan(kernel, self._weight_blocks, BLOCK)
 
 
 class Pose(Posing):
@@ -136,7 +158,10 @@ class Pose(Posing):
     Attributes:
         copies: whether the input goes through ``pose_input``. If not, it is a view.
         waste: the posed weight's taps over those that are not zero.
-        needs_mending: whether it makes another thing of an infinity or a NaN than `problem` does.
+        needs_inspecting: whether it makes another thing of a pixel that is not finite than
+            `problem` does.
+        needs_mending: whether it does so of such a pixel, or of such a tap: a transposed conv
+            multiplies no padding.
     """
 
     _weight_kernel = SOURCE, "pose_weight"
@@ -171,9 +196,11 @@ class Pose(Posing):
         self.weight_shape = (outputs, inputs, *(dim.kernel for dim in self.dims))
         self.result_shape = (problem.batch, outputs, *(dim.positions for dim in self.dims))
 
-        pairs = zip(problem.dims, self.dims, strict=True)
+        pairs = list(zip(problem.dims, self.dims, strict=True))
         self.waste = math.prod(waste(given, transposed, posed) for given, posed in pairs)
-        self.needs_mending = self.waste > 1 or any(dim.repeat > 1 for dim in problem.dims)
+        self.needs_inspecting = self.waste > 1 or any(dim.repeat > 1 for dim in problem.dims)
+        is_padded = any(posed.reads_outside(given.input) for given, posed in pairs)
+        self.needs_mending = self.needs_inspecting or (transposed and is_padded)
 
     @property
     def fits(self) -> bool:
@@ -193,9 +220,10 @@ class Pose(Posing):
         return self.is_whole and self.dims[0].period == self.dims[1].period == 1
 
     @property
-    def _weight_threads(self) -> int:
+    def _weight_blocks(self) -> int:
         outputs = self.problem.outputs
-        return math.prod(self.weight_shape) // outputs * -(-outputs // _OUTPUTS_PER_THREAD)
+        threads = math.prod(self.weight_shape) // outputs * -(-outputs // _OUTPUTS_PER_THREAD)
+        return -(-threads // BLOCK)
 
     def input_plan(self, x_dtype: str, packed: bool) -> tuple[Plan, int]:
         """Plan ``pose_input``, and count its blocks for each plane."""

@@ -4,11 +4,9 @@ import math
 from pathlib import Path
 
 from ..runtime.kernel import Plan
-from .pose import BLOCK, Merge, Problem, kernel_of
+from .pose import BLOCK, MOST_ELEMENTS, Merge, Problem, kernel_of
 
 SOURCE = Path(__file__).with_suffix(".cu")
-
-_MOST_ELEMENTS = 2**31  # The kernels count a result's packs in 32 bits.
 
 
 class Taps:
@@ -44,7 +42,7 @@ class Taps:
         problem, plain = self.problem, self._plain
         is_plain = problem.groups == 1 and not problem.transposed
         has_stride = any(dim.stride > 1 for dim in problem.dims)
-        is_indexed = plain.fits and math.prod(plain.result_shape) < _MOST_ELEMENTS
+        is_indexed = plain.fits and math.prod(plain.result_shape) < MOST_ELEMENTS
         return is_plain and is_indexed and not has_stride and problem.outputs % plain.pack == 0
 
     @property

@@ -18,8 +18,9 @@ __device__ float correlate(const Image<const T>& x, const Image<const T>& grad, 
       for (int axis = 2; axis >= 0; --axis) {
         const Dim& d = pose.dim[axis];
         at[axis] = split(rest, grad.shape[axis + 2]);
-        pixels[axis] = at[axis] * d.stride + taps[axis] * d.dilation - d.padding;
-        is_pixel &= pixels[axis] >= 0 && pixels[axis] < x.shape[axis + 2];
+        const int along = at[axis] * d.stride + taps[axis] * d.dilation - d.padding;
+        pixels[axis] = along / d.repeat;
+        is_pixel &= along >= 0 && pixels[axis] < x.shape[axis + 2];
       }
       const float value = is_pixel ? float(x(sample, in, pixels[0], pixels[1], pixels[2])) : 0.0f;
       of_sample += value * float(grad(sample, out, at[0], at[1], at[2]));
@@ -31,7 +32,8 @@ __device__ float correlate(const Image<const T>& x, const Image<const T>& grad, 
 
 // For a pose that pads either operand in another way than torch does, and so multiplies other zeros.
 // If a tap between two channels is not finite, all of theirs are computed again. A block takes
-// `pairs` of channels, and x and grad are those of the plain conv that has this weight.
+// `pairs` of channels, and x and grad are those of the plain conv that has this weight, though x
+// is not repeated yet. `given` is dense in channels_last.
 template <class T>
 __global__ void __launch_bounds__(BLOCK)
 mend_weight_gradient(Image<const T> x, Image<const T> grad, Image<T> given, Pose pose, int pairs) {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..runtime.kernel import Plan
 from .dims import Dim
-from .pose import BLOCK, Pose, kernel_of
+from .pose import BLOCK, Pose, Posing, kernel_of
 
 SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -35,7 +35,7 @@ def needs_mending(pose: Pose) -> bool:
     return pose.problem.transposed or not pose.is_whole
 
 
-def mend_plan(pose: Pose) -> tuple[Plan, int]:
+def mend_plan(pose: Posing) -> tuple[Plan, int]:
     """Plan ``mend_weight_gradient``, and count the pairs of channels in each of its blocks."""
     pairs = pose.problem.outputs * pose.problem.inputs
     per_block = min(-(-pairs // _MENDING_BLOCKS), BLOCK)

@@ -21,7 +21,7 @@ from bridge.fuser.convs.taps import TAP_FORMS
 from bridge.fuser.convs.variants import FOLDS, FORMS, Variant, promising_variants
 from cupy_kernels.convs.bands import Bands
 from cupy_kernels.convs.dims import Dim
-from cupy_kernels.convs.pose import Merge, Pose, Problem
+from cupy_kernels.convs.pose import Merge, Pose, Problem, Summed
 from cupy_kernels.convs.taps import Taps
 from cupy_kernels.runtime.device import EMULATED
 
@@ -94,6 +94,15 @@ def test_a_depthwise_conv_as_banded_matrices(device, planning_only, impose):
             found = models.fuse(layer.to(device))(x.to(device))
         assert "read_bands" in names(launches)
         assert_exact(found, expected, f"{layer}, {x.shape}")
+
+
+def test_a_window_wider_than_a_cell_is_not_banded(device, planning_only, impose):
+    layer = with_exact_numbers(nn.Conv1d(8, 8, 70, groups=8))
+    x = torch.empty(1, 8, 70).random_(-3, 4)
+    expected = in_float64(layer)(x.double())
+    impose("bands")
+    with torch.no_grad():
+        assert_exact(models.fuse(layer.to(device))(x.to(device)), expected, str(layer))
 
 
 def test_a_taps_part_may_overflow_where_the_sum_does_not(device, planning_only, impose):
@@ -337,6 +346,7 @@ def test_the_kernels_compile():
     pose = Pose(Problem(1, 8, 8, (Dim(),) * 3, False, "float16"), "windows")
     plans = [pose.weight_plan("float32"), pose.input_plan("float32", packed=True)[0]]
     plans += [pose.weight_backward_plan(), Merge(pose.problem, 1).weight_plan("float32")]
+    plans += [Summed(pose.problem, (1, 1, 1)).inspect_weight_plan()]
     taps = Taps(pose.problem, by_rows=True)
     plans += [taps.weight_plan("float32"), taps.sum_plan("float32")]
     plans += [Bands(pose.problem).make_plan("float32")[0], Bands(pose.problem).read_plan("float32")]

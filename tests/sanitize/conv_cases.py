@@ -152,6 +152,7 @@ _OTHERS = [
     (merged, False, (2, 12, 5, 7), (3, 2, 1), FLOAT),
     (merged, True, (2, 6, 2, 3, 4), (2, 2, 0), BFLOAT),
     (flipped, (2, 8, 3, 5), (3, 2, 1), BFLOAT),
+    (flipped, (2, 6, 3, 5), (3, 1, 1), BFLOAT),
     (weight_gradient, False, (2, 3, 9, 12), (5, 2, 2), ("blocks", 2, False), FLOAT),
     (weight_gradient, True, (1, 1, 3, 3), (2, 1, 0), ("patches", 2, False, 2), FLOAT),
     (taps, (2, 5, 4, 7), True, HALF),

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cupy_kernels.convs.epilogue import VECTOR_DTYPES
+from cupy_kernels.convs.pose import MOST_ELEMENTS
 from cupy_kernels.reductions.ir.nodes import Chain, Node, Output, ancestors
 
 from ..lower.layout import channels_last
 from ..lower.lazy import dtype_name
 from ..steps import Step, executor_of
 from .region import ConvRegion, chain_of, is_channels_last, only_copies, regions_of, substituted
-
-# cuDNN's fused convs count elements in 32 bits.
-_MOST_ELEMENTS = 2**31
 
 
 class Affine(NamedTuple):
@@ -44,7 +42,7 @@ def epilogue_of(region: ConvRegion) -> Epilogue | None:
     node = _only_result(after)
     if node is None or node.shape != shape or chain_of(after).outputs[0].dtype != dtype:
         return None
-    is_large = max(math.prod(conv.shape), math.prod(shape)) >= _MOST_ELEMENTS
+    is_large = max(math.prod(conv.shape), math.prod(shape)) >= MOST_ELEMENTS
     if is_large or shape[1] % pack:
         return None
     relu = node.applies("relu")

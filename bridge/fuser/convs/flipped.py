@@ -5,7 +5,6 @@ With groups, cuDNN's forward kernels are often twice as fast as its transposed o
 
 import dataclasses
 
-import torch
 from torch import Tensor
 
 from bridge.launch import run
@@ -42,32 +41,32 @@ class FlippedConv(Launching):
         self._mend_plan = flip.mend_plan(dtype, weight_dtype, self._card)
         self.kernels = [self._weight_plan.kernel]
         if flip.spreads:
-            self.kernels += [self._spread_plan.kernel, self._mend_plan.kernel]
+            self.kernels.append(self._spread_plan.kernel)
+        if flip.needs_mending:
+            self.kernels.append(self._mend_plan.kernel)
         self._before, self._after = Replays(), Replays()
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         x, weight = in_channels_last(x.resolve_neg()), weight.resolve_neg()
-        if not self._flip.spreads:
-            (flipped,) = self._before.run(None, (weight,), self._flipped, weight)
-            return in_channels_last(self._plain(x, flipped)).detach()
-        given = x.clone() if x.data_ptr() % 16 else x, weight
-        spread, flipped, flag = self._before.run(None, given, self._operands, *given)
-        result = in_channels_last(self._plain(spread, flipped)).detach()
-        self._after.run(None, (*given, result, flag), self._mend, *given, result, flag)
+        given = x.clone() if self._flip.spreads and x.data_ptr() % 16 else x, weight
+        spread, flipped, flags = self._before.run(None, given, self._operands, *given)
+        result = in_channels_last(self._plain(x if spread is None else spread, flipped)).detach()
+        if flags is not None:
+            self._after.run(None, (*given, result, flags), self._mend, *given, result, flags)
         return result
 
-    def _flipped(self, weight: Tensor, flag: Tensor | None = None) -> Results:
-        finish_compiling(self.kernels, self._card)
-        flipped = self._empty(self._plain.weight_shape)
-        run(self._weight_plan, in_5d(weight), in_5d(flipped), flag, self._flip.struct)
-        return (flipped,)
-
     def _operands(self, x: Tensor, weight: Tensor) -> Results:
+        """The pixels if it spreads them, the flipped weight, and if it needs mending its flags."""
         finish_compiling(self.kernels, self._card)
-        spread, flag = self._empty(self._plain.shape), x.new_empty(1, dtype=torch.int32)
-        run(self._spread_plan, in_5d(x), in_5d(spread), flag, self._flip.struct)
-        return spread, *self._flipped(weight, flag), flag
+        flip, spread = self._flip, None
+        if flip.spreads:
+            spread = self._empty(self._plain.shape)
+            run(self._spread_plan, in_5d(x), in_5d(spread), flip.struct)
+        flipped = self._empty(self._plain.weight_shape)
+        flags = self._flags(flip) if flip.needs_mending else None
+        run(self._weight_plan, in_5d(weight), in_5d(flipped), flags, flip.struct)
+        return spread, flipped, flags
 
-    def _mend(self, x: Tensor, weight: Tensor, result: Tensor, flag: Tensor) -> Results:
-        run(self._mend_plan, in_5d(x), in_5d(weight), in_5d(result), flag, self._flip.struct)
+    def _mend(self, x: Tensor, weight: Tensor, result: Tensor, flags: Tensor) -> Results:
+        run(self._mend_plan, *map(in_5d, (x, weight, result)), flags, len(flags), self._flip.struct)
         return (None,)

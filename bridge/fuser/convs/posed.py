@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bridge.launch import run, strided
 from bridge.op.replay import Replays, Results
-from cupy_kernels.convs.pose import Merge, Pose
+from cupy_kernels.convs.pose import Merge, Pose, Posing
 from cupy_kernels.reductions.ir.nodes import Phases, Shape
 from cupy_kernels.runtime.arguments import Strided
 from cupy_kernels.runtime.background import finish_compiling, start_compiling
@@ -40,6 +40,9 @@ class Launching:
         dtype, device = self.conv.dtype, self.conv.device
         return torch.empty_strided(shape, channels_last(shape), dtype=dtype, device=device)
 
+    def _flags(self, pose: Posing) -> Tensor:
+        return torch.empty(pose.flags, dtype=torch.int32, device=self.conv.device)
+
 
 def in_5d(tensor: Tensor) -> Strided:
     """A conv's operand as the kernels take it."""
@@ -51,16 +54,20 @@ class _Mending(Launching):
 
     def __init__(self, conv: Conv, pose: Pose | Merge, x_dtype: str) -> None:
         super().__init__(conv)
+        is_inspected = isinstance(pose, Merge) or pose.needs_inspecting
         weight_dtype, self._pose = dtype_name(conv.weight_dtype), pose
         self._weight_plan = pose.weight_plan(weight_dtype)
-        self._mend_plans = pose.inspect_plan(), pose.mend_plan(x_dtype, weight_dtype, self._card)
+        self._inspect_plan = pose.inspect_plan() if is_inspected else None
+        self._mend_plan = pose.mend_plan(x_dtype, weight_dtype, self._card)
+        self._mend_kernels = [plan.kernel for plan in (self._inspect_plan, self._mend_plan) if plan]
         self._before, self._after = Replays(), Replays()
 
-    def _mend(self, x: Tensor, weight: Tensor, result: Tensor, flag: Tensor) -> Results:
-        (inspect, mend), pose = self._mend_plans, self._pose
+    def _mend(self, x: Tensor, weight: Tensor, result: Tensor, flags: Tensor) -> Results:
+        pose = self._pose
         whole = strided(result.as_strided(pose.result_shape, channels_last(pose.result_shape)))
-        run(inspect, whole, flag, pose.struct)
-        run(mend, in_5d(x), in_5d(weight), whole, flag, pose.struct)
+        if self._inspect_plan:
+            run(self._inspect_plan, whole, flags, pose.struct)
+        run(self._mend_plan, in_5d(x), in_5d(weight), whole, flags, len(flags), pose.struct)
         return (None,)
 
 
@@ -83,20 +90,20 @@ class MergedConv(_Mending):
     def __init__(self, conv: Conv, merge: Merge) -> None:
         super().__init__(conv, merge, dtype_name(conv.dtype))
         self._merged = merged(conv, merge)
-        self.kernels = [plan.kernel for plan in (self._weight_plan, *self._mend_plans)]
+        self.kernels = [self._weight_plan.kernel, *self._mend_kernels]
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         given = x.resolve_neg(), weight.resolve_neg()
-        posed, flag = self._before.run(None, given[1:], self._operands, given[1])
+        posed, flags = self._before.run(None, given[1:], self._operands, given[1])
         result = self._convolve(given[0], posed)
-        self._after.run(None, (*given, result, flag), self._mend, *given, result, flag)
+        self._after.run(None, (*given, result, flags), self._mend, *given, result, flags)
         return result
 
     def _operands(self, weight: Tensor) -> Results:
         finish_compiling(self.kernels, self._card)
-        flag, posed = weight.new_empty(1, dtype=torch.int32), self._empty(self._merged.weight_shape)
-        run(self._weight_plan, in_5d(weight), in_5d(posed), flag, self._pose.struct)
-        return posed, flag
+        flags, posed = self._flags(self._pose), self._empty(self._merged.weight_shape)
+        run(self._weight_plan, in_5d(weight), in_5d(posed), flags, self._pose.struct)
+        return posed, flags
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return in_channels_last(self._merged(x, weight))
@@ -167,27 +174,27 @@ class PosedConv(_Mending):
         self._cells = Cells(conv, pose, x_dtype, x_strides)
         self.kernels = [self._weight_plan.kernel, *self._cells.kernels]
         if pose.needs_mending:
-            self.kernels += [plan.kernel for plan in self._mend_plans]
+            self.kernels += self._mend_kernels
 
     def __call__(self, x: Tensor, weight: Tensor, cells: Tensor | None = None) -> Tensor:
         """The caller may have the `cells` of x already."""
         given, copies = (x.resolve_neg(), weight.resolve_neg()), self.pose.copies and cells is None
-        copied, posed, flag = self._before.run(copies, given, self._operands, *given, copies)
+        copied, posed, flags = self._before.run(copies, given, self._operands, *given, copies)
         cells = copied if copies else cells
         result = self._convolve(self._cells(given[0]) if cells is None else cells, posed)
-        if flag is not None:
-            self._after.run(None, (*given, result, flag), self._mend, *given, result, flag)
+        if flags is not None:
+            self._after.run(None, (*given, result, flags), self._mend, *given, result, flags)
         return result.as_strided(self.shape, self.strides, self._start).detach()
 
     def _operands(self, x: Tensor, weight: Tensor, copies: bool) -> Results:
-        """The cells if it `copies` them, the posed weight, and if it needs mending a flag."""
+        """The cells if it `copies` them, the posed weight, and if it needs mending its flags."""
         finish_compiling(self.kernels, self._card)
         pose = self.pose
-        flag = x.new_empty(1, dtype=torch.int32) if pose.needs_mending else None
+        flags = self._flags(pose) if pose.needs_mending else None
         posed = self._empty(pose.weight_shape)
-        run(self._weight_plan, in_5d(weight), strided(posed), flag, pose.struct)
+        run(self._weight_plan, in_5d(weight), strided(posed), flags, pose.struct)
         cells = self._cells(x) if copies else None
-        return cells, posed.as_strided(*self._cells.for_torch(pose.weight_shape)), flag
+        return cells, posed.as_strided(*self._cells.for_torch(pose.weight_shape)), flags
 
     def _convolve(self, cells: Tensor, weight: Tensor) -> Tensor:
         """The result, dense in channels_last."""

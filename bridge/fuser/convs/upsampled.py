@@ -6,11 +6,11 @@ of those that meet one pixel.
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.launch import run
+from cupy_kernels.convs import weight_gradient as plans
 from cupy_kernels.convs.pose import Summed
 from cupy_kernels.reductions.ir.nodes import Shape
 from cupy_kernels.runtime.background import finish_compiling
@@ -31,9 +31,12 @@ class Upsampled(Launching):
         self._transposed = Geometry(repeats, padding, ones, True, zeros, 1)
         taps = (dim.kernel + count - 1 for dim, count in zip(dims, repeats, strict=True))
         self._shape = (conv.weight_shape[1], conv.weight_shape[0], *taps)
-        self._summed, dtype = Summed(conv.problem, (1, 1, *repeats)[-3:]), dtype_name(conv.dtype)
-        self._plans = self._summed.inspect_plan(), self._summed.mend_plan(dtype, dtype, self._card)
-        self.kernels = [plan.kernel for plan in self._plans]
+        self._pose = pose = Summed(conv.problem, (1, 1, *repeats)[-3:])
+        dtype = dtype_name(conv.dtype)
+        mend = pose.mend_plan(dtype, dtype, self._card)
+        self._data_plans = pose.inspect_weight_plan(), pose.inspect_plan(), mend
+        self._weight_plan, self._pairs = plans.mend_plan(pose)
+        self.kernels = [plan.kernel for plan in (*self._data_plans, self._weight_plan)]
 
     @staticmethod
     def exists_for(conv: Conv) -> bool:
@@ -46,14 +49,19 @@ class Upsampled(Launching):
         summed = self._window_sums(F.pad(weight, margins))
         gradient = gradients(self._transposed, grad, x, summed, (True, False))[0]
         assert gradient is not None
-        gradient, flag = in_channels_last(gradient), x.new_zeros(1, dtype=torch.int32)
-        (inspect, mend), struct = self._plans, self._summed.struct
-        run(inspect, in_5d(gradient), flag, struct)
-        run(mend, in_5d(grad), in_5d(weight), in_5d(gradient), flag, struct)
+        gradient, flags = in_channels_last(gradient), self._flags(self._pose)
+        (inspect_weight, inspect, mend), struct = self._data_plans, self._pose.struct
+        run(inspect_weight, in_5d(summed), flags)
+        run(inspect, in_5d(gradient), flags, struct)
+        run(mend, *map(in_5d, (grad, weight, gradient)), flags, len(flags), struct)
         return gradient
 
     def weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor:
-        return self._window_sums(weight_gradient(self._transposed, x, grad, self._shape))
+        """The transposed conv pads `grad`, whose zeros an infinite pixel would make NaN."""
+        finish_compiling(self.kernels, self._card)
+        gradient = self._window_sums(weight_gradient(self._transposed, x, grad, self._shape))
+        run(self._weight_plan, *map(in_5d, (x, grad, gradient)), self._pose.struct, self._pairs)
+        return gradient
 
     def _window_sums(self, weight: Tensor) -> Tensor:
         """Adds up neighbouring taps, and turns a conv's weight into its adjoint's."""
