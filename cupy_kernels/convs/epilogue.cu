@@ -184,11 +184,12 @@ struct Probes {
 // channels whose bias is NaN. With no ReLU, only a lost tap can have made another thing of that pixel.
 //
 // A NaN of the residual leaves no mark, so the residual is read unless it comes with the notes of the
-// conv that made it, and these rule a NaN out. It lies as `result` does, in aligned packs.
+// conv that made it, and these rule a NaN out. It lies as `result` does, in aligned packs. If `result`
+// `is_a_residual` of that kind itself, the notes must tell of its NaNs even where none was dropped.
 template <class W, class T, bool RELU>
 __global__ void __launch_bounds__(BLOCK, 4)
 epilogue_mend(Image<const T> x, Image<const W> given, const T* bias, float* notes, Image<T> result,
-              const T* residual, const float* residual_notes, Pose pose) {
+              const T* residual, const float* residual_notes, Pose pose, int is_a_residual) {
   bool is_spoiled = false, lost_a_tap = false;
 #pragma unroll 4
   for (int out = threadIdx.x; out < pose.outputs; out += BLOCK) {
@@ -196,7 +197,7 @@ epilogue_mend(Image<const T> x, Image<const W> given, const T* bias, float* note
     if (!RELU) lost_a_tap |= notes[LOST_A_TAP * pose.outputs + out] != 0;
   }
   const bool any_is_spoiled = __syncthreads_or(is_spoiled);
-  const bool must_look = RELU || __syncthreads_or(lost_a_tap) || any_is_spoiled;
+  const bool must_look = RELU || __syncthreads_or(lost_a_tap) || any_is_spoiled || is_a_residual;
 
   constexpr int PACK = ck::FULL_PACK<T>;
   const int width = pose.outputs / pose.posed_groups, flag = MAY_HOLD_NAN * pose.outputs;

@@ -70,6 +70,9 @@ class FusedConv(Launching):
 
     It takes the input, the given weight, what `FoldWeights` gave, and then perhaps the residual
     and the notes of the `FusedConv` that made that.
+
+    Attributes:
+        is_a_residual: another takes its result and its notes in that way.
     """
 
     def __init__(self, conv: Conv, folding: Folding, relu: bool, as_matmul: bool) -> None:
@@ -84,6 +87,7 @@ class FusedConv(Launching):
         )
         self._plan = mend_plan(folding.merge, folding.weight_dtype, relu, self._card)
         self.kernels, self._after = [self._plan.kernel], Replays()
+        self.is_a_residual = False
 
     def __call__(
         self, x: Tensor, given: Tensor, weight: Tensor, bias: Tensor, notes: Tensor, *added: Tensor
@@ -94,7 +98,7 @@ class FusedConv(Launching):
             added = (residual.clone() if residual.data_ptr() % 16 else residual, *added[1:])
         result = self._convolve(x, weight, bias, added[0] if added else None)
         operands = (x, given.resolve_neg(), bias, notes, result, *added)
-        self._after.run(None, operands, self._mend, *operands)
+        self._after.run(self.is_a_residual, operands, self._mend, *operands)
         return result
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None) -> Tensor:
@@ -121,7 +125,7 @@ class FusedConv(Launching):
         finish_compiling(self.kernels, self._card)
         flat = None if residual is None else residual.as_strided((residual.numel(),), (1,))
         operands = in_5d(x), in_5d(given), bias, notes, in_5d(result), flat, residual_notes
-        run(self._plan, *operands, self._merge.struct)
+        run(self._plan, *operands, self._merge.struct, int(self.is_a_residual))
         return (None,)
 
 
@@ -142,7 +146,7 @@ def with_shared_work(steps: Sequence[Step]) -> list[Step]:
     result: list[Step] = []
     folds: dict[int, list[Step]] = {}  # By the place of the first of them.
     written_at: dict[int, int] = {}
-    notes: dict[int, int] = {}
+    makers: dict[int, tuple[FusedConv, int]] = {}  # With their notes, by their result.
     for step in steps:
         place = len(result)
         if isinstance(step.function, FoldWeights):
@@ -151,9 +155,12 @@ def with_shared_work(steps: Sequence[Step]) -> list[Step]:
             place = min(places, default=place)
             folds.setdefault(place, []).append(step)
         elif isinstance(step.function, FusedConv):
-            _, _, _, _, notes[step.written[0]], *added = step.reads
-            if added and added[0] in notes:
-                step = step._replace(reads=(*step.reads, notes[added[0]]))
+            _, _, _, _, notes, *added = step.reads
+            makers[step.written[0]] = step.function, notes
+            if added and added[0] in makers:
+                maker, residual_notes = makers[added[0]]
+                maker.is_a_residual = True
+                step = step._replace(reads=(*step.reads, residual_notes))
         written_at |= dict.fromkeys(step.written, place)
         if place == len(result):
             result.append(step)
