@@ -81,6 +81,7 @@ def _share(run: Sequence[_Member], strides: Shape) -> None:
             dim, start, whole.shape, strides, whole.dtype, copies, place, of_convs
         )
         value.role, value.operands, value.build = Role.SHARED, pieces, None
+        value.copies = False  # The whole has one dtype, whatever the readers of this part take.
         value.reason = "a view of a tensor that later cats share, into which new pieces are copied"
         start += sum(piece.shape[dim] for piece in before)
 

@@ -12,7 +12,7 @@ from bridge.ops.chain_launch import gradient_strides
 from cupy_kernels.reductions.ir.nodes import Node, Output, Shape
 
 from ..lower.layout import channels_last, dense_like, same_layout, suggests_channels_last
-from ..lower.lazy import ChainBuilder, Lazy, Role, dtype_name, owner_of
+from ..lower.lazy import INTEGERS, ChainBuilder, Lazy, Role, dtype_name, owner_of
 from ..lower.views import Piece
 from ..steps import A_VIEW, Step, donate_conv_outputs, executor_of
 from .forms import IN_TORCH, Form, Forms, any_layout
@@ -199,7 +199,8 @@ class Placement:
         owner, eager = owner_of(view), Form(view.dtype, view.strides)
         is_free = self._find(owner, Form(owner.dtype, owner.strides)) is not None
         has_gaps = view.strides != dense_like(view)
-        if (wanted == eager and (is_free or has_gaps)) or (wanted.strides is None and is_free):
+        fits = wanted == eager or wanted.strides is None
+        if (fits and is_free) or (wanted == eager and has_gaps) or view.dtype in INTEGERS:
             self._stored[view][eager] = self._as_in_eager(view)
         elif view.build is None and self._find(view, any_layout(view)) is None:
             source = self._fetch(view.operands[0], any_layout(view.operands[0]))
@@ -295,6 +296,8 @@ class Placement:
 
     def _natural_strides(self, value: Lazy, sources: Sequence[Lazy]) -> Shape:
         """Where any layout will do: that of the largest source, so that nothing is transposed."""
+        if value.dtype in INTEGERS:  # No chain could copy or reshape it later.
+            return dense_like(value)
         largest = max(sources, key=lambda source: source.numel)
         strides = next(iter(self._stored[largest])).strides
         strides = strides and gradient_strides(largest.shape, strides)  # Without its gaps.
