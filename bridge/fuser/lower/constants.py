@@ -11,23 +11,28 @@ from cupy_kernels.reductions.ir.nodes import dense_strides
 
 from ..errors import UnsupportedError
 from .layout import dense_like, is_contiguous
-from .lazy import VARYING, Lazy, Role, VaryingFloat
+from .lazy import VARYING, Lazy, Role, VaryingFloat, as_element
 from .table import LOWERINGS, Kind, lowers
 
 _BLANK = "it allocates"
 
 
-def _constant(value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any) -> Lazy:
+def _constant(
+    value: Any, like: Lazy | None, shape: Any, dtype: Any, device: Any, is_literal: bool = False
+) -> Lazy:
     """A tensor full of `value`. It is made only if something other than a pointwise op reads it."""
     if not isinstance(value, numbers.Real):
         raise UnsupportedError("only a tensor of one repeated number can be a kernel's constant")
     dtype = dtype or (like.dtype if like else torch.tensor(value, device="cpu").dtype)
     device = torch.empty(0, device=like.device if like and device is None else device).device
-    rounded = torch.tensor(value, dtype=dtype, device="cpu").item()
-    is_alike = like is not None and shape is None
-    shape, strides = (like.shape, dense_like(like)) if like and is_alike else (shape, None)
-    shape = tuple(shape)
-    strides = strides or dense_strides(shape)
+    if is_literal:  # It may overflow, where a fill may not.
+        rounded = torch.tensor(value, dtype=dtype, device="cpu").item()
+    else:
+        rounded = as_element(value, dtype)
+    if like is not None and shape is None:
+        shape, strides = like.shape, dense_like(like)
+    else:
+        shape, strides = tuple(shape), dense_strides(tuple(shape))
     return Lazy(
         shape,
         dtype,
@@ -44,12 +49,17 @@ def _literal(data: Any, like: Lazy | None, dtype: Any, device: Any) -> Lazy:
     shape: tuple[int, ...] = ()
     while isinstance(data, (list, tuple)) and len(data) == 1:
         data, shape = data[0], (*shape, 1)
-    return _constant(data, like, shape, dtype, device)
+    return _constant(data, like, shape, dtype, device, is_literal=True)
 
 
-@lowers("tensor", "scalar_tensor")
+@lowers("tensor")
 def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Lazy:
     return _literal(data, None, dtype, device)
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(s: float, *, dtype: Any = None, device: Any = None) -> Lazy:
+    return _constant(s, None, (), dtype or torch.get_default_dtype(), device)
 
 
 @lowers("new_tensor")

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.internals import conv_memory_format
+from bridge.internals import conv_memory_format, is_cudnn_enabled
 from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import Node, dense_strides
 
 from ..convs.conv import Conv, Geometry
-from .layout import autocast_dtype, channels_last, is_contiguous, suggests_channels_last
+from .layout import autocasted, channels_last, is_contiguous, suggests_channels_last
 from .lazy import Lazy, Role, floating, fused
 from .pools import per_dim
 from .table import Kind, lowers
@@ -36,8 +36,7 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
         return reshape(Tensor.squeeze, batched, 0)
     shape = geometry.output_shape(x.shape, weight.shape)
     operands = [x, weight] if bias is None else [x, weight, floating(bias)]
-    autocast = autocast_dtype(x.device)
-    dtypes = {autocast if autocast and v.dtype != torch.float64 else v.dtype for v in operands}
+    dtypes = set(map(autocasted, operands))
     if (
         len(dtypes) > 1
         or len({v.device for v in operands}) > 1
@@ -50,11 +49,7 @@ def _conv(geometry: Geometry, x: Lazy, weight: Lazy, bias: Lazy | None) -> Lazy:
     result = Lazy(shape, dtype, x.device, strides, Role.TORCH, (x, weight), call=geometry.bind())
     result.reason = "a conv"
     # cuDNN has no channels_last kernels in float64.
-    if (
-        dtype != torch.float64
-        and x.numel
-        and (x.device.type == "cpu" or torch.backends.cudnn.enabled)
-    ):
+    if dtype != torch.float64 and x.numel and (x.device.type == "cpu" or is_cudnn_enabled()):
         is_plain = is_contiguous(weight) and not suggests_channels_last(x)
         result.role = Role.CONV
         result.call = Conv(

@@ -31,7 +31,8 @@ def dropout(
     call: Callable[..., Tensor], input: Lazy, *args: Any, feeds_chain: bool, **kwargs: Any
 ) -> Lazy:
     settings = dict(zip(("p", "training", "inplace"), args, strict=False)) | kwargs
-    p, training = settings.get("p", 0.5), settings.get("training", settings.get("train", True))
+    p, trains_by_default = settings.get("p", 0.5), "alpha" not in call.__name__
+    training = settings.get("training", settings.get("train", trains_by_default))
     if not 0 <= p <= 1:
         raise ValueError(f"the probability {p} is not between 0 and 1")
     if p == 0 or not training:

@@ -11,7 +11,7 @@ from cupy_kernels.reductions.ir.nodes import dense_strides
 
 from ..errors import UnsupportedError
 from .layout import channels_last, suggests_channels_last
-from .lazy import VARYING, Lazy, Role, floating, fused
+from .lazy import Lazy, Role, floating, fused, is_steady_zero
 from .scans import after_zeros
 from .table import lowers
 from .views import reshape
@@ -31,18 +31,13 @@ def cat(tensors: Sequence[Lazy], dim: int = 0) -> Lazy:
     strides = channels_last if all(map(suggests_channels_last, tensors)) else dense_strides
     result = fused(Role.STAGE, lambda b, *pieces: b.cat(pieces, dim), tensors, dtype, strides)
     result.joins = dim
-    if len(tensors) == 2 and _is_zeros(tensors[0]):
+    if len(tensors) == 2 and is_steady_zero(tensors[0].number):
         return after_zeros(result, tensors[1], dim)
     if len(tensors) > _MOST_PIECES:
         result.role = Role.MOVABLE if result.ndim in (4, 5) else Role.TORCH
         result.build, result.call = None, lambda *pieces: torch.cat(pieces, dim)
         result.copies, result.reason = True, "one launch of torch's joins all its many pieces"
     return result
-
-
-def _is_zeros(x: Lazy) -> bool:
-    """Whether it is all zeros at every call."""
-    return not isinstance(x.number, VARYING) and x.number == 0
 
 
 @lowers("stack")

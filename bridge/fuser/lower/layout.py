@@ -106,6 +106,13 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if enabled else None
 
 
+def autocasted(x: Lazy) -> torch.dtype:
+    """The dtype in which a conv or a matmul reads x."""
+    if x.dtype == torch.float64:
+        return x.dtype
+    return autocast_dtype(x.device) or x.dtype
+
+
 class Result(NamedTuple):
     """The dtype of a result, and the order of its dims (None for row-major)."""
 

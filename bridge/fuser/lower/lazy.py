@@ -154,6 +154,19 @@ def operand(builder: Builder, number: float) -> Node:
     return builder.scalar(number) if isinstance(number, VARYING) else builder.constant(number)
 
 
+def as_element(number: float, dtype: torch.dtype) -> float:
+    """What a tensor holds once filled with the number. torch refuses one that is out of range."""
+    # A CPU tensor of one element is filled with no check.
+    return torch.full((2,), number, dtype=dtype, device="cpu")[0].item()
+
+
+def is_steady_zero(number: float | None) -> bool:
+    """Whether it is +0 at every call."""
+    if number is None or isinstance(number, VARYING):
+        return False
+    return number == 0 and math.copysign(1, number) > 0
+
+
 def shape_of(build: Callable[..., Node], operands: Sequence[Lazy]) -> Shape:
     """The shape that `build` gives. Raises if it refuses the operands."""
     builder = ChainBuilder()

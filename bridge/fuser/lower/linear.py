@@ -7,7 +7,7 @@ from cupy_kernels.reductions.ir.builder import Builder
 from cupy_kernels.reductions.ir.nodes import dense_strides
 
 from ..errors import UnsupportedError
-from .layout import autocast_dtype
+from .layout import autocasted
 from .lazy import Lazy, Role, floating, fused
 from .table import Kind, lowers
 
@@ -19,8 +19,8 @@ def linear(input: Lazy, weight: Lazy, bias: Lazy | None = None, *, feeds_chain: 
     operands = tuple(floating(x) for x in (input, weight, bias) if x is not None)
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         raise UnsupportedError(_NO_KERNEL)
-    shape, autocast = (*input.shape[:-1], weight.shape[0]), autocast_dtype(input.device)
-    dtypes = [(x.dtype != torch.float64 and autocast) or x.dtype for x in operands]
+    shape = (*input.shape[:-1], weight.shape[0])
+    dtypes = [autocasted(x) for x in operands]
     result = Lazy(shape, dtypes[0], input.device, dense_strides(shape), Role.TORCH, operands)
     result.call, result.reason = F.linear, _NO_KERNEL
     result.autocasts = input.build is not None and result.dtype != input.dtype

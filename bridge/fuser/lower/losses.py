@@ -20,13 +20,17 @@ _CLASSES_TO_GATHER = 32
 def _mode(size_average: Flag, reduce: Flag, reduction: str) -> str:
     """The two flags are the older spelling, and prevail."""
     if size_average is None and reduce is None:
-        return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+        return "mean" if reduction == "elementwise_mean" else reduction
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
 def _reduced(loss: Term, size_average: Flag, reduce: Flag, reduction: str) -> Term:
     mode = _mode(size_average, reduce, reduction)
-    return loss if mode == "none" else (loss.mean() if mode == "mean" else loss.sum()).reshape(())
+    if mode == "none":
+        return loss
+    return (loss.mean() if mode == "mean" else loss.sum()).reshape(())
 
 
 def _weighted(loss: Term, weight: Term | None) -> Term:

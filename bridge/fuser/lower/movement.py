@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from .layout import (
     same_layout,
     suggests_channels_last,
 )
-from .lazy import NO_FORM, VARYING, Lazy, Role, floating, fused
+from .lazy import NO_FORM, Lazy, Role, as_element, floating, fused, is_steady_zero
 from .pools import adaptive_pool, per_dim
 from .scans import after_zeros
 from .table import lowers
@@ -68,13 +67,14 @@ def pad(input: Lazy, pad: Sequence[int], mode: str = "constant", value: Any = No
             maps.append(IndexMap(dim, input.shape[dim], input.shape[dim] + before + after, before))
     if not all(each.outputs for each in maps):
         raise UnsupportedError("its result is empty")
-    fill = torch.full((), value or 0, dtype=input.dtype, device="cpu").item()
+    value = 0 if value is None else value
+    fill = as_element(value, input.dtype)
     resampling = Resampling(mode, tuple(reversed(maps)), float(fill))
     # With nothing to add, torch clones.
     signs = tuple(int(amount > 0 and mode != "reflect") for amount in amounts)
     result = _moved(input, lambda b, x: b.resample(x, resampling), _pad_prototype(mode, signs))
     result.copies = True
-    is_zero = mode == "constant" and not isinstance(value, VARYING) and fill == 0
+    is_zero = mode == "constant" and is_steady_zero(value)
     if is_zero and len(maps) == 1 and maps[0].amount == maps[0].outputs - maps[0].inputs > 0:
         return after_zeros(result, input, maps[0].dim)
     return result

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cupy_kernels.reductions.ir.nodes import Node, Shape
+from cupy_kernels.reductions.ir.builder import normalize_dims
+from cupy_kernels.reductions.ir.nodes import Node, Shape, dense_strides
 
 from ..errors import UnsupportedError
-from .layout import Prototype, dense_like, eager_result
+from .composite import in_miniature
+from .layout import Prototype, autocasted, eager_result
 from .lazy import ChainBuilder, Lazy, Role, floating, fused, operand
 from .table import lowers
 
@@ -78,6 +80,16 @@ def _norm(
     return fused(role, build_all, tensors, eager.dtype, eager.strides)
 
 
+def _check_dtypes(x: Lazy, vectors: Sequence[Vector]) -> None:
+    """They have x's dtype, or float32 beside half precision. Autocast may convert them."""
+    allowed = {x.dtype, torch.promote_types(x.dtype, torch.float32)}
+    for vector in vectors:
+        if vector is None or vector.dtype in allowed:
+            continue
+        if autocasted(vector) != autocasted(x):
+            raise ValueError(f"a parameter of {vector.dtype} does not fit an input of {x.dtype}")
+
+
 def _running_norm(
     per_instance: bool,
     x: Lazy,
@@ -94,6 +106,7 @@ def _running_norm(
         raise UnsupportedError(
             "an empty batch, or an eps that is not positive, is torch's to judge"
         )
+    _check_dtypes(x, vectors)
 
     def build(builder: ChainBuilder, node: Node, mean: Any, variance: Any, *rest: Any) -> Node:
         weight, bias, momentum, eps = rest
@@ -176,6 +189,7 @@ def group_norm(
 ) -> Lazy:
     if input.shape[1] % num_groups or input.numel == num_groups:
         raise ValueError(f"cannot normalize shape {input.shape} in {num_groups} groups")
+    _check_dtypes(input, (weight, bias))
 
     def build(builder: ChainBuilder, node: Node, *rest: Any) -> Node:
         return builder.group_norm(node, int(num_groups), *rest)
@@ -200,6 +214,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Lazy:
     shape = _trailing(input, normalized_shape)
+    _check_dtypes(input, (weight, bias))
 
     def build(builder: ChainBuilder, node: Node, *rest: Any) -> Node:
         return builder.layer_norm(node, len(shape), *rest)
@@ -221,15 +236,19 @@ def rms_norm(
     return _norm(_rms_norm_prototype, build, input, (weight,), shape, (eps,))
 
 
-@lowers("_weight_norm")
-def weight_norm(v: Lazy, g: Lazy, dim: int = 0) -> Lazy:
+@lowers("_weight_norm", takes_call=True)
+def weight_norm(call: Callable[..., Tensor], v: Lazy, g: Lazy, dim: int = 0) -> Lazy:
     """g v / |v|, with a norm for each index of `dim`, or with -1 for the whole."""
-    dims = [axis for axis in range(v.ndim) if axis != dim]
-    if v.dtype != g.dtype or not dims:
+    kept = () if dim == -1 else normalize_dims(int(dim), v.ndim)
+    dims = [axis for axis in range(v.ndim) if axis not in kept]
+    norms = tuple(size if axis in kept else 1 for axis, size in enumerate(v.shape))
+    # torch's own kernel does not broadcast g, but reads it as a flat list.
+    if v.dtype != g.dtype or not dims or (kept and g.shape != norms):
         raise UnsupportedError("its parameters have an unusual form")
 
     def build(builder: ChainBuilder, direction: Node, length: Node) -> Node:
         square = builder.reduce("sum", builder.mul(direction, direction), dims)
         return builder.mul(direction, builder.mul(length, builder.pointwise("rsqrt", square)))
 
-    return fused(Role.STAGE, build, [v, g], v.dtype, lambda _: dense_like(v))
+    dtype = in_miniature(call, floating(v), floating(g), int(dim)).dtype
+    return fused(Role.STAGE, build, [v, g], dtype, dense_strides)

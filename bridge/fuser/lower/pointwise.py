@@ -16,6 +16,7 @@ from cupy_kernels.reductions.ir.nodes import Node, broadcast_shapes, dense_strid
 from cupy_kernels.reductions.ir.pointwise import POINTWISE, ROWS, TESTS
 
 from ..errors import UnsupportedError
+from .composite import in_miniature
 from .layout import autocast_dtype, dense_like, eager_result, pointwise_strides
 from .lazy import (
     FLOATS,
@@ -26,6 +27,7 @@ from .lazy import (
     Role,
     VaryingFloat,
     VaryingInt,
+    as_element,
     dtype_name,
     floating,
     fused,
@@ -114,7 +116,8 @@ def _prototype(name: str) -> Callable[[Tensor], Tensor] | None:
 def _promoted(name: str, operands: Sequence[Operand]) -> torch.dtype:
     """As in torch, a 0-d tensor has a say only if no floating tensor has dims."""
     tensors = [x for x in operands if isinstance(x, Lazy)]
-    if name == "sub" and any(x.dtype == torch.bool for x in tensors):
+    has_mask = any(x.dtype == torch.bool for x in tensors)
+    if name == "sub" and (has_mask or any(isinstance(x, bool) for x in operands)):
         raise ValueError("torch does not subtract masks")
     if floats := [x for x in tensors if x.dtype in FLOATS]:
         deciding = [x for x in floats if x.ndim] or floats
@@ -172,22 +175,28 @@ for _name in POINTWISE | TESTS:
     _register_row(_name)
 
 
-def _scaled(x: Operand, alpha: float) -> Operand:
+def _add_scaled(name: str, first: Operand, second: Operand, alpha: float) -> Lazy:
+    """`add` or `sub`. The operands alone decide whether torch takes them, and in which dtype."""
+    _promoted(name, (first, second))
+    if isinstance(alpha, bool):
+        raise ValueError("a Boolean alpha is for masks only")
     if alpha == 1:
-        return x
-    if isinstance(x, Lazy):
-        return pointwise("mul", floating(x), alpha)
-    return VaryingFloat(x * alpha) if isinstance(x * alpha, float) else VaryingInt(x * alpha)
+        return pointwise(name, first, second)
+    if isinstance(second, Lazy):
+        return pointwise(name, first, pointwise("mul", floating(second), alpha))
+    product = second * alpha
+    varying = VaryingFloat if isinstance(product, float) else VaryingInt
+    return pointwise(name, first, varying(product))
 
 
 @lowers("add", "radd")
 def add(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
-    return pointwise("add", input, _scaled(other, alpha))
+    return _add_scaled("add", input, other, alpha)
 
 
 @lowers("sub", "subtract")
 def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
-    return pointwise("sub", input, _scaled(other, alpha))
+    return _add_scaled("sub", input, other, alpha)
 
 
 @lowers("rsub")
@@ -195,18 +204,25 @@ def rsub(input: Operand, other: Operand, *, alpha: float = 1) -> Lazy:
     return sub(other, input, alpha=alpha)
 
 
-@lowers("div", "divide", "true_divide", "truediv")
-def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Lazy:
-    if rounding_mode is not None:
-        raise UnsupportedError("division with rounding has no kernel")
+@lowers("truediv")
+def truediv(input: Operand, other: Operand) -> Lazy:
     if not isinstance(input, Lazy):  # As torch does it, which matters under autocast.
         return pointwise("mul", pointwise("reciprocal", other), input)
     return pointwise("div", input, other)
 
 
+@lowers("div", "divide", "true_divide")
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Lazy:
+    if rounding_mode is not None:
+        raise UnsupportedError("division with rounding has no kernel")
+    result = truediv(input, other)
+    result.dtype = _promoted("div", (input, other))  # Autocast does not widen it, as it does `/`.
+    return result
+
+
 @lowers("rdiv", "rtruediv")
 def rdiv(input: Operand, other: Operand) -> Lazy:
-    return div(other, input)
+    return truediv(other, input)
 
 
 @lowers("pow")
@@ -234,7 +250,9 @@ def square(input: Lazy) -> Lazy:
 
 @lowers("addcmul")
 def addcmul(input: Lazy, tensor1: Lazy, tensor2: Lazy, *, value: float = 1) -> Lazy:
-    return add(input, pointwise("mul", tensor1, tensor2), alpha=value)
+    result = add(input, pointwise("mul", tensor1, tensor2), alpha=value)
+    result.dtype = in_miniature(torch.addcmul, input, tensor1, tensor2).dtype
+    return result
 
 
 @lowers("clamp", "clip")
@@ -300,7 +318,9 @@ def celu(input: Lazy, alpha: float = 1.0, inplace: bool = False) -> Lazy:
 
 @lowers("threshold")
 def threshold(input: Lazy, threshold: float, value: float, inplace: bool = False) -> Lazy:
-    return _activation("threshold", input, threshold, value)
+    result = _activation("threshold", input, threshold, value)
+    as_element(value, input.dtype)  # torch refuses a number that the dtype cannot hold.
+    return result
 
 
 @lowers("hardshrink")

@@ -12,7 +12,7 @@ from cupy_kernels.reductions.ir.nodes import REDUCERS, Node, Shape
 
 from ..errors import UnsupportedError
 from .layout import Prototype, eager_result
-from .lazy import LARGEST_INTEGER, Lazy, Role, floating, fused, readable
+from .lazy import LARGEST_INTEGER, NO_FORM, Lazy, Role, floating, fused, readable
 from .pointwise import pointwise
 from .table import Kind, lowers
 from .views import cast
@@ -33,7 +33,7 @@ _OWN_PROTOTYPES = {
 
 
 class Extremum(NamedTuple):
-    """The result of ``max(dim)``, where a pool or a very long dim gives no indices."""
+    """The result of ``max(dim)``, where a very long dim gives no indices."""
 
     values: Lazy
     indices: Lazy | None = None
@@ -52,6 +52,12 @@ def _prototype(name: str, dims: Shape, keepdim: bool) -> Prototype:
     return lambda x: function(x, dim=dims, keepdim=keepdim, **options)
 
 
+def reduced_dims(dim: Any, ndim: int) -> Shape:
+    """The dims that torch's argument names. None and an empty list stand for all."""
+    every = dim is None or (not isinstance(dim, int) and len(dim) == 0)
+    return normalize_dims(range(ndim) if every else dim, ndim)
+
+
 def _reduction(
     name: str,
     reduce: Reduce,
@@ -63,8 +69,7 @@ def _reduction(
 ) -> Lazy:
     """x is read as `dtype`. With `gives`, the result is a count, a position or a mask."""
     x = x if gives else floating(x if dtype is None else cast(x, dtype))
-    every = dim is None or (not isinstance(dim, int) and len(dim) == 0)
-    dims = normalize_dims(range(x.ndim) if every else dim, x.ndim)
+    dims = reduced_dims(dim, x.ndim)
     count = math.prod(x.shape[dim] for dim in dims)
     if name in ("amax", "amin", "max", "min", "argmax", "argmin") and not count:
         raise IndexError(f"{name} of an empty dim has no value")
@@ -110,7 +115,7 @@ def _register_quantifier(name: str, counted: str, verdict: str) -> None:
     @lowers(name)
     def lower(input: Lazy, dim: Any = None, keepdim: bool = False) -> Lazy:
         if readable(input).dtype == torch.uint8 or dim in ((), []):
-            raise UnsupportedError("the kernels lack this form of it")
+            raise UnsupportedError(NO_FORM)
         return _reduction(name, reduce, input, dim, keepdim, gives=torch.bool)
 
 

@@ -7,14 +7,14 @@ from cupy_kernels.reductions.ir.builder import normalize_dims
 
 from ..errors import UnsupportedError
 from .composite import Term, composite
+from .reductions import reduced_dims
 
 
 @composite("vector_norm")
 def vector_norm(
     x: Term, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Term:
-    every = dim is None or (not isinstance(dim, int) and len(dim) == 0)
-    dims, x = normalize_dims(range(x.ndim) if every else dim, x.ndim), x.cast(dtype)
+    dims, x = reduced_dims(dim, x.ndim), x.cast(dtype)
     if not isinstance(ord, (int, float)) or -math.inf < ord < 1:
         raise UnsupportedError(f"a norm of order {ord} has no kernel")
     if math.isinf(ord):

@@ -61,6 +61,8 @@ def reshape(call: Call, input: Lazy, *args: Any, **kwargs: Any) -> Lazy:
     after = replay(before)
     if after is before:
         return input
+    if any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+        return _view(input, after, replay, Builder.detach)  # Even its own dtype has no gradient.
 
     def build(builder: Builder, node: Node) -> Node:
         return builder.reshape(node, after.shape)
