@@ -106,7 +106,10 @@ read_bands(Image<const T> cells, Image<const T> x, Image<const W> given, Image<T
   for (int i = 0; i < PACK; ++i) {
     float channels[PACK];
 #pragma unroll
-    for (int channel = 0; channel < PACK; ++channel) channels[channel] = values[channel][i], zero += 0 * channels[channel];
+    for (int channel = 0; channel < PACK; ++channel) {
+      channels[channel] = values[channel][i];
+      zero += 0 * channels[channel];
+    }
     if (i < count) ck::store<PACK>(to + i * pose.outputs, channels);
   }
   if (zero == 0) return;
@@ -114,6 +117,7 @@ read_bands(Image<const T> cells, Image<const T> x, Image<const W> given, Image<T
   for (int at = 0; at < count * PACK; ++at) {
     const int outputs[3] = {0, square.line, first + at / PACK};
     T& value = to[at / PACK * pose.outputs + at % PACK];
-    if (!isfinite(float(value))) value = T(convolve<T>(x, given, pose, square.sample, square.channel + at % PACK, outputs));
+    if (isfinite(float(value))) continue;
+    value = T(convolve<T>(x, given, pose, square.sample, square.channel + at % PACK, outputs));
   }
 }

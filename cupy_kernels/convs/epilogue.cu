@@ -171,7 +171,9 @@ struct Probes {
     bool is_inside = true, is_probe = true, stays = true;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
-      const int step = split(neighbour, 2 * box[axis] - 1) - (box[axis] - 1), at = run.at[axis] += step;
+      const int step = split(neighbour, 2 * box[axis] - 1) - (box[axis] - 1);
+      run.at[axis] += step;
+      const int at = run.at[axis];
       is_inside &= at >= 0 && at <= last[axis];
       is_probe &= at % box[axis] == 0 || at == last[axis];
       stays &= step == 0;
@@ -203,7 +205,8 @@ epilogue_mend(Image<const T> x, Image<const W> given, const T* bias, float* note
   const int width = pose.outputs / pose.posed_groups, flag = MAY_HOLD_NAN * pose.outputs;
   const unsigned thread = blockIdx.x * BLOCK + threadIdx.x, threads = gridDim.x * BLOCK;
   const Probes probes(pose, any_is_spoiled);
-  const unsigned count = unsigned(result.shape[0]) * probes.along(0) * probes.along(1) * probes.along(2) * pose.posed_groups;
+  const unsigned count =
+      unsigned(result.shape[0]) * probes.along(0) * probes.along(1) * probes.along(2) * pose.posed_groups;
   for (unsigned number = thread; number < count && must_look; number += threads) {
     // From the end, which the conv has left in the L2 cache.
     const Run probe = probes.run(count - 1 - number, pose.posed_groups);

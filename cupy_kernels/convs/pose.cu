@@ -144,9 +144,18 @@ pose_input(Image<const X> x, Image<T> cells, Pose pose, unsigned blocks_per_plan
     offsets[run] = channel * x.stride[1] + slice * x.stride[2] + down * x.stride[3] + across * x.stride[4];
     lines[run] = down;
     columns[run] = is_data ? across : 1 << 30;
-    if (++channel == pose.inputs) channel = 0, ++column;
-    if (column == width.cell) column = 0, ++line;
-    if (line == height.cell) line = 0, ++layer;
+    if (++channel == pose.inputs) {
+      channel = 0;
+      ++column;
+    }
+    if (column == width.cell) {
+      column = 0;
+      ++line;
+    }
+    if (line == height.cell) {
+      line = 0;
+      ++layer;
+    }
   }
 
   const X* sample = x.data + plane * x.stride[0];
