@@ -7,7 +7,7 @@ from cupy_kernels.convs import epilogue, weight_gradient
 from cupy_kernels.convs.bands import Bands
 from cupy_kernels.convs.dims import Dim
 from cupy_kernels.convs.flip import Flip
-from cupy_kernels.convs.pose import Merge, Pose, Problem
+from cupy_kernels.convs.pose import Merge, Pose, Problem, Summed
 from cupy_kernels.convs.taps import Taps
 from cupy_kernels.flows import (
     coupling,
@@ -97,6 +97,7 @@ def pose_plans(card):
         yield from (pose.weight_plan(dtype), pose.input_plan(dtype, False)[0])
         yield from (pose.inspect_plan(), pose.mend_plan(dtype, dtype, card))
         yield from (pose.weight_backward_plan(), weight_gradient.mend_plan(pose)[0])
+        yield Summed(pose.problem, (1, 2, 2)).inspect_weight_plan()
         taps = Taps(pose.problem, by_rows=True)
         yield from (taps.weight_plan(dtype), taps.sum_plan(dtype))
         depthwise = Problem(1, 32, 32, (one, wide, wide), False, dtype, 32)
