@@ -154,7 +154,7 @@ def operand(builder: Builder, number: float) -> Node:
     return builder.scalar(number) if isinstance(number, VARYING) else builder.constant(number)
 
 
-def as_element(number: float, dtype: torch.dtype) -> float:
+def as_element(number: Any, dtype: torch.dtype) -> float:
     """What a tensor holds once filled with the number. torch refuses one that is out of range."""
     # A CPU tensor of one element is filled with no check.
     return torch.full((2,), number, dtype=dtype, device="cpu")[0].item()
