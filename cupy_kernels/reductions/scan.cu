@@ -1,13 +1,13 @@
 // cumsum, cumprod and their gradients, along the middle axis of an (outer, length, inner) tensor.
 //
-// LANES lanes of one warp walk a line, so nothing waits at a barrier, and the order of the
-// operations is fixed. If lines are too few to fill the card, they are cut into segments: a first
-// launch leaves each segment's total, `scan_totals` scans those, and the last launch starts from them.
+// A team walks a line: LANES lanes of one warp, or for a long line, all WARPS warps of a block. The
+// order of the operations is fixed. If lines are too few to fill the card, they are cut into segments: a
+// first launch leaves each segment's total, `scan_totals` scans those, and the last launch starts from them.
 //
 // With SHIFTED, lines may start anywhere, and `lead` zeros come before the input's elements. Packs
 // then follow the result's alignment, and are read element by element.
 //
-// Defines: In and Out; JOB; REVERSE; MASK; LANES, PACK and ITEMS; SHIFTED; TOTALS_ONLY.
+// Defines: In and Out; JOB; REVERSE; MASK; WARPS, LANES, PACK and ITEMS; SHIFTED; TOTALS_ONLY.
 #include "pack.cuh"
 #include "warp.cuh"
 
@@ -17,6 +17,8 @@ using Real = decltype(ck::Compute<In>() + ck::Compute<Out>());
 enum Job { SUM, PRODUCT, PRODUCT_GRADIENT };
 enum Mask { NO_MASK, MASK_INPUT, MASK_RESULT };
 
+constexpr int TEAM = WARPS * LANES;
+constexpr int SHARE = ITEMS * LANES * PACK;  // Of one warp in one step: so many neighbours.
 constexpr i64 FAR = 1 << 20;  // Past all that a team holds in one step.
 
 // What a run of elements does to the value before it: scale * value + shift. A sum has no use for
@@ -50,6 +52,18 @@ template <int WIDTH> __device__ __forceinline__ Run scan_lanes(Run& run) {
   return lane == 0 ? Run() : before;
 }
 
+// The same for the team's warps. Steps take turns at two buffers, so one barrier each is enough.
+__device__ __forceinline__ Run scan_warps(Run& run, int turn) {
+  if constexpr (WARPS == 1) return Run();
+  __shared__ Real words[2][WARPS][2];
+  const int warp = threadIdx.x / ck::WARP;
+  Run* of_warp = reinterpret_cast<Run*>(words[turn]);
+  if (threadIdx.x % ck::WARP == 0) of_warp[warp] = run;
+  __syncthreads();
+  run = of_warp[threadIdx.x % WARPS];
+  return scan_lanes<WARPS>(run).from([=](Real x) { return __shfl_sync(ck::ALL_LANES, x, warp); });
+}
+
 // Writes the elements of a pack from `first` up to `past`.
 __device__ __forceinline__ void store_within(Out* to, const Real* y, int first, int past) {
   if (first <= 0 && past >= PACK) return ck::store<PACK>(to, y);
@@ -68,7 +82,7 @@ __global__ void __launch_bounds__(256) scan(
     i64 length, i64 inner, i64 input_stride, i64 lead, i64 segments, i64 span) {
   static_assert(JOB != PRODUCT_GRADIENT || (PACK == 1 && REVERSE && !SHIFTED));
   static_assert(!SHIFTED || PACK > 1 || MASK == NO_MASK, "a shifted mask is read with no gaps");
-  const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
+  const i64 team = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / TEAM;
   const i64 column = team % inner, segment = team / inner % segments, row = team / inner / segments;
   const i64 start = row * length * inner + column, begin = segment * span;
   // How much of the first pack lies outside the line.
@@ -80,8 +94,8 @@ __global__ void __launch_bounds__(256) scan(
   Run* total = reinterpret_cast<Run*>(totals) + (row * inner + column) * segments + segment;
   Run carry = !TOTALS_ONLY && segment > 0 && row < outer ? total[-1] : Run();
 
-  for (i64 done = 0; done < span; done += ITEMS * LANES * PACK) {
-    const i64 first = begin + done + threadIdx.x % LANES * PACK;
+  for (i64 done = 0; done < span; done += WARPS * SHARE) {
+    const i64 first = begin + done + threadIdx.x % TEAM / LANES * SHARE + threadIdx.x % LANES * PACK;
     const auto is_inside = [=](int item) { return first + item * LANES * PACK < end; };
     const auto index = [=](int item) {
       const i64 walked = first + item * LANES * PACK - skipped;
@@ -120,25 +134,31 @@ __global__ void __launch_bounds__(256) scan(
     }
 
     // A step's runs are joined before they meet the carry, which so rounds once for each step.
-    Run step;
+    Run step, before_pack[ITEMS], own[ITEMS][PACK];
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-      Run own[PACK], run;
+      Run run;
 #pragma unroll
       for (int k = 0; k < PACK; ++k) {
         const int place = REVERSE ? PACK - 1 - k : k;
         Real x = Real(values[item].item[place]);
         if (MASK == MASK_INPUT) x *= Real(kept[item].item[place]);
         const Run element = {JOB == PRODUCT ? x : next_factor[item], x};
-        own[place] = run = is_read(item, place) ? run.then(element) : run;
+        own[item][place] = run = is_read(item, place) ? run.then(element) : run;
       }
-      const Run before = carry.then(step.then(scan_lanes<LANES>(run)));
+      before_pack[item] = step.then(scan_lanes<LANES>(run));
       step = step.then(run);
+    }
+    const Run before_warp = scan_warps(step, done / (WARPS * SHARE) % 2);
 
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      const Run before = carry.then(WARPS > 1 ? before_warp.then(before_pack[item]) : before_pack[item]);
       Real y[PACK];
 #pragma unroll
       for (int k = 0; k < PACK; ++k) {
-        y[k] = JOB == PRODUCT ? before.then(own[k]).scale : before.then(own[k]).shift;
+        const Run upto = before.then(own[item][k]);
+        y[k] = JOB == PRODUCT ? upto.scale : upto.shift;
         if (JOB == PRODUCT_GRADIENT) y[k] *= last_product[item];
         if (MASK == MASK_RESULT) y[k] *= Real(kept[item].item[k]);
       }
@@ -152,7 +172,7 @@ __global__ void __launch_bounds__(256) scan(
     }
     carry = carry.then(step);
   }
-  if (TOTALS_ONLY && row < outer && threadIdx.x % LANES == 0) *total = carry;
+  if (TOTALS_ONLY && row < outer && threadIdx.x % TEAM == 0) *total = carry;
 }
 
 // One warp for each line, and a share of its segments for each lane.

@@ -13,6 +13,8 @@ SOURCE = Path(__file__).with_suffix(".cu")
 BLOCK, WARP = 256, 32
 PACK = 4
 ELEMENTS = 16  # That a thread loads in one step.
+# From this length on, it loads twice as many in float32, and so waits at fewer barriers.
+SHORTEST_DOUBLED = 2**15
 # With fewer threads than the first for each multiprocessor, memory idles so much that a second
 # reading pays. Lines are then cut into segments, for as many threads as the second.
 FEWEST_THREADS, AMPLE_THREADS = 192, 1024
@@ -43,6 +45,7 @@ class ScanPlan(NamedTuple):
 
 
 class _Walk(NamedTuple):
+    warps: int = 1
     lanes: int = 1
     pack: int = 1
     items: int = 1
@@ -75,14 +78,18 @@ def plan_scan(
     packs = 1 << (length // pack - 1).bit_length()
     lanes = min(packs, WARP) if inner == 1 else 1
     items = min(packs // lanes, ELEMENTS // pack // (2 if is_gradient else 1))
-    step, threads = lanes * pack * items, outer * inner * lanes
+    # A warp alone would walk a long line for so long that the last ones left memory idle.
+    warps = BLOCK // WARP if inner == 1 and length >= BLOCK * pack * items else 1
+    if is_packed and length >= SHORTEST_DOUBLED and scan.dtype == scan.result_dtype == "float32":
+        items *= 2
+    step, threads = warps * lanes * pack * items, outer * inner * warps * lanes
     steps = math.ceil(length / step)
     if steps > STEPS_UNCUT and threads < FEWEST_THREADS * device.multiprocessors:
         steps = max(2, math.ceil(steps * threads / (AMPLE_THREADS * device.multiprocessors)))
     segments = math.ceil(length / (steps * step))
 
     def plan(totals_only: bool) -> Plan:
-        kernel = _kernel("scan", scan, _Walk(lanes, pack, items, shifted), totals_only)
+        kernel = _kernel("scan", scan, _Walk(warps, lanes, pack, items, shifted), totals_only)
         return Plan(kernel, math.ceil(threads * segments / BLOCK), BLOCK)
 
     if segments == 1:

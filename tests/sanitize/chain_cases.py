@@ -192,7 +192,7 @@ _TABLE = {
     casts: [(HALF,), (BFLOAT,)],
     scan: [
         ("cumsum", (37, 7), 1, HALF),
-        ("cumsum", (9001,), 0, DOUBLE),
+        ("cumsum", (70001,), 0, DOUBLE),
         ("masked_cumsum", (3, 600), 1, BFLOAT),
         ("cumprod", (2, 300, 5), 1, FLOAT),
     ],
