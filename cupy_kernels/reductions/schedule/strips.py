@@ -58,8 +58,7 @@ def for_windows(grouping: Grouping, work: Work, elements: int) -> Work:
         return work._replace(extents=(work.extents[0], padded), elements=held, strip=rows)
     if all(_overlaps(pool) and pool.pool.along == tuple(grouping.inner[:1]) for pool in pools):
         # Which taps lie inside depends on the column alone.
-        held = max(work.elements, min(elements, _LONGEST_STRIP))
-        return work._replace(elements=held, per_column=work.per_column + 4 * most_taps(grouping))
+        return work._replace(per_column=work.per_column + most_taps(grouping))
     return work
 
 

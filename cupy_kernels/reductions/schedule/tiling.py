@@ -10,6 +10,8 @@ from typing import NamedTuple
 WARP = 32
 SECTOR = 32  # The bytes in which memory is read and written.
 _PARTS_IN_A_THREAD = 8
+# An operand of more bytes has left the L2 cache by the time that the next row of tiles reads it.
+_MOST_CACHED = 2**22
 
 
 class Tiling(NamedTuple):
@@ -55,6 +57,7 @@ class Work(NamedTuple):
     may_overlap: bool
     is_light: bool  # Whether registers are plentiful: one large operand, in float32.
     parts: int  # About how many states it merges along y into each result, or 0.
+    drifts: bool  # Whether it sweeps over rows that start inside a sector.
     strip: int = 0  # The rows of a thread, if they must be neighbours.
 
 
@@ -121,7 +124,9 @@ def _cost(work: Work, tiling: Tiling) -> float:
     held = tiling.columns * tiling.rows
     cost = 1 + 0.15 * max(0.0, work.elements / held - 1)
     cost += (0.05 if work.is_light and held <= 32 else 0.4) * max(0.0, held / work.elements - 1)
-    cost += 0.06 * abs(math.log2(tiling.threads / 256))
+    # A block that sweeps its rows alone may be smaller, and then has fewer threads to merge.
+    if tiling.threads > 256 or not (work.sweeps_alone and work.swept == 0):
+        cost += 0.06 * abs(math.log2(tiling.threads / 256))
     cost += 0.03 * work.per_column / tiling.rows + 0.05 * (1 + work.per_row) / tiling.columns
 
     # Memory moves in sectors of 32 bytes and lines of 128, and likes longer runs still.
@@ -130,6 +135,13 @@ def _cost(work: Work, tiling: Tiling) -> float:
         cost += 8 / (width * work.itemsize)
     if (lanes := tiling.threads_x * work.pack) < (work.extents[0] or math.inf):
         cost += max(0.0, 32 / (lanes * work.itemsize) - 0.25)
+    if work.drifts:
+        # Warps drift apart in a sweep, and then each fetches the sectors that two of them share.
+        run = width if tiling.threads_x <= WARP else WARP * work.pack
+        cost += 2 * SECTOR / (run * work.itemsize) * (run < (work.extents[0] or math.inf))
+        cost += 0.1 * (tiling.rows - 1)
+    if (work.extents[0] or 0) * work.itemsize > _MOST_CACHED:
+        cost += 0.1 * work.per_column / min(height, 8)  # A small batch would not fill more rows.
     if work.turned_itemsize:
         if height != work.extents[1]:
             split = 0 if tiling.overlap else work.split_sectors

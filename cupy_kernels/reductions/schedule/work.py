@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from ..ir.nodes import REDUCERS
 from .axes import Axis, fixed_volume, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
-from .strips import for_windows, taps_per_dim
-from .tiling import SECTOR, Work
+from .strips import for_windows, taps_per_dim, windows_of
+from .tiling import SECTOR, WARP, Work
 from .trace import Value
+
+# Their merge divides or takes exponentials, so each thread should merge several rows at once.
+_COSTLY_MERGES = ("moments", "softmax")
 
 
 def work_of(grouping: Grouping, cluster: int) -> Work:
@@ -38,6 +41,9 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         elements *= 2
     if len(grouping.large(grouping.reads.values())) > 2:
         elements //= 2
+    drifts = pack == 1 and _is_plain_column_sweep(grouping) and not per_column
+    if drifts:
+        elements //= 2
     most = elements
     for value in grouping.trace.values:
         if value.kind == "pool":
@@ -61,8 +67,18 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         may_overlap=split > 0 and _may_overlap(grouping),
         is_light=_is_light(grouping),
         parts=_parts(grouping),
+        drifts=drifts,
     )
     return for_windows(grouping, work, most)
+
+
+def _is_plain_column_sweep(grouping: Grouping) -> bool:
+    """Whether it has one cheap reduction of one large tensor along y, in rows of several warps."""
+    if grouping.swept != Y or grouping.trace.merges or grouping.turn_order or windows_of(grouping):
+        return False
+    reducers = [value.node.reduction.reducer for value in grouping.reductions]
+    is_cheap = len(reducers) == 1 and reducers[0] not in _COSTLY_MERGES
+    return is_cheap and _is_light(grouping) and fixed_volume(grouping.inner) > 4 * WARP
 
 
 def _parts(grouping: Grouping) -> int:
