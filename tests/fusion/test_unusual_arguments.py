@@ -84,6 +84,16 @@ def test_a_flat_length_of_a_weight_norm_is_not_broadcast():
     )
 
 
+def test_autocast_widens_what_it_widens_in_eager():
+    def function(x, scale):
+        return torch.div(2, x), 2 / x, torch.atan2(x, scale), torch.addcmul(x, x, scale)
+
+    inputs = randn(3, 4).bfloat16(), randn(1)[0]
+    with torch.autocast(PLACE, torch.bfloat16):
+        ours, eager = models.fuse(function, strict=True)(*inputs), function(*inputs)
+    assert [y.dtype for y in ours] == [y.dtype for y in eager]
+
+
 REFUSED = {
     "layer norm": lambda x: F.layer_norm(x, (3,), x[0].double()),
     "group norm": lambda x: F.group_norm(x, 1, x[0].double()),

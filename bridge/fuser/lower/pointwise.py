@@ -69,6 +69,8 @@ def pointwise(name: str, *operands: Operand) -> Lazy:
     if autocast_dtype(device) and (prototype := _prototype(name)):
         lead = dataclasses.replace(inputs[0], dtype=dtype)
         dtype = eager_result(prototype, lead).dtype
+    elif autocast_dtype(device) and name == "atan2":  # There a 0-d operand has a say too.
+        dtype = in_miniature(torch.atan2, *operands).dtype
 
     def build(builder: Builder, *nodes: Node) -> Node:
         given = dict(zip(variables, nodes, strict=True))
