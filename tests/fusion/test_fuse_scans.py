@@ -28,7 +28,7 @@ def check(function, *inputs, grad=True):
         ((3, 600), 1, torch.bfloat16, 1),
         ((2, 37, 5), 1, torch.float64, 1),
         ((2, 9001), 1, torch.float32, 1),
-        ((70001,), 0, torch.float32, 3),
+        ((140001,), 0, torch.float32, 3),
         pytest.param((70, 7), -1, torch.float16, 1, marks=gpu),
         pytest.param((5000, 3), 0, torch.float32, 3, marks=gpu),
         pytest.param((2000, 32768), 1, torch.float32, 1, marks=gpu),
