@@ -92,18 +92,10 @@ class Geometry:
 
         Unasked, it aims for as many as possible, and then keeps few loads in flight.
         """
-        held = self.tiling.columns * self.tiling.rows
-        loads = held // self.tiling.pack * most_taps(self.grouping)
-        # In short packs of 16 bits twice as many fit, unless states or a turn take registers too.
-        is_map = not (self.grouping.reductions or self._sharing.turns)
-        fitting = 32 if is_map and (self._work.itemsize, self.tiling.pack) == (2, 4) else 16
-        threads = 1024 if held <= fitting and loads < 64 else 768
-        if self.tiling.strips:
-            threads = 512 if is_crowded(self.grouping, self.tiling, self._work.itemsize) else 768
-        if self.grouping.resident is not None and self.tiling.threads > 256:
-            threads = 1024
-        if not self._work.is_light:
-            threads = 768 if self._is_plain_row_sweep() else 512
+        if self._work.is_light:
+            threads = self._light_threads()
+        else:
+            threads = 768 if self._work.is_plain_row_sweep and self.tiling.rows == 1 else 512
         return max(1, threads // self.tiling.threads)
 
     def along(self, reduction: Value) -> int:
@@ -161,12 +153,18 @@ class Geometry:
             and not any(read.steps or read.start for read in reads)
         )
 
-    def _is_plain_row_sweep(self) -> bool:
-        """As in a loss: forward along one line, with no window, so that a thread holds little."""
-        is_one_line = self.grouping.swept == X and self.tiling.rows == 1
-        has_gradient = any(value.node.is_gradient for value in self.grouping.trace.values)
-        is_plain = not has_gradient and most_taps(self.grouping) == 1
-        return is_one_line and is_plain and self.real_size == 4
+    def _light_threads(self) -> int:
+        """How many should fit a multiprocessor, where registers are plentiful."""
+        if self.grouping.resident is not None and self.tiling.threads > 256:
+            return 1024
+        if self.tiling.strips:
+            return 512 if is_crowded(self.grouping, self.tiling, self._work.itemsize) else 768
+        held = self.tiling.columns * self.tiling.rows
+        loads = held // self.tiling.pack * most_taps(self.grouping)
+        # In short packs of 16 bits twice as many fit, unless states or a turn take registers too.
+        is_map = not (self.grouping.reductions or self._sharing.turns)
+        fitting = 32 if is_map and (self._work.itemsize, self.tiling.pack) == (2, 4) else 16
+        return 1024 if held <= fitting and loads < 64 else 768
 
     def _largest_state(self, group: int) -> int:
         reductions = [each for each in self.grouping.reductions if self.along(each) == group]

@@ -56,6 +56,7 @@ class Work(NamedTuple):
     split_sectors: float  # The share of a turned output's rows that start inside a sector.
     may_overlap: bool
     is_light: bool  # Whether registers are plentiful: one large operand, in float32.
+    is_plain_row_sweep: bool  # Whether a thread holds little, even of several large operands.
     parts: int  # About how many states it merges along y into each result, or 0.
     drifts: bool  # Whether it sweeps over rows that start inside a sector.
     strip: int = 0  # The rows of a thread, if they must be neighbours.

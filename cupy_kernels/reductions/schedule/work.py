@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..ir.nodes import REDUCERS
 from .axes import Axis, fixed_volume, typical_volume, volume
 from .grouping import Grouping, Operand, X, Y
-from .strips import for_windows, taps_per_dim, windows_of
+from .strips import for_windows, most_taps, taps_per_dim, windows_of
 from .tiling import SECTOR, WARP, Work
 from .trace import Value
 
@@ -66,6 +66,7 @@ def work_of(grouping: Grouping, cluster: int) -> Work:
         split_sectors=split,
         may_overlap=split > 0 and _may_overlap(grouping),
         is_light=_is_light(grouping),
+        is_plain_row_sweep=_is_plain_row_sweep(grouping),
         parts=_parts(grouping),
         drifts=drifts,
     )
@@ -81,6 +82,11 @@ def _is_plain_column_sweep(grouping: Grouping) -> bool:
     return is_cheap and _is_light(grouping) and fixed_volume(grouping.inner) > 4 * WARP
 
 
+def _is_plain_row_sweep(grouping: Grouping) -> bool:
+    """As in a loss: forward along x, with no window."""
+    return grouping.swept == X and most_taps(grouping) == 1 and _is_float32_forward(grouping)
+
+
 def _parts(grouping: Grouping) -> int:
     if not grouping.trace.merges or grouping.swept != Y:
         return 0
@@ -89,9 +95,12 @@ def _parts(grouping: Grouping) -> int:
 
 
 def _is_light(grouping: Grouping) -> bool:
-    reads = grouping.reads.values()
+    return _is_float32_forward(grouping) and len(grouping.large(grouping.reads.values())) < 2
+
+
+def _is_float32_forward(grouping: Grouping) -> bool:
     is_gradient = any(value.node.is_gradient for value in grouping.trace.values)
-    return grouping.policy.real_size == 4 and len(grouping.large(reads)) < 2 and not is_gradient
+    return grouping.policy.real_size == 4 and not is_gradient
 
 
 def _split_sectors(grouping: Grouping, operand: Operand) -> float:
