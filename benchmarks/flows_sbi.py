@@ -144,7 +144,7 @@ def estimator_case(name: str, job: str, setup: Setup) -> Measure:
     return lambda: measure() | {"accurate": accurate}
 
 
-def compile_job(estimator: Any, job: str, compiler: Compiler) -> None:
+def compile_job(estimator: Any, job: str, compiler: Callable[[Any], Any]) -> None:
     """Put torch.compile into the estimator.
 
     Sampling unrolls to 50 passes, which take many minutes to compile as one graph. So there one
@@ -175,7 +175,8 @@ def compiled_case(name: str, job: str, setup: Setup, compiler: Compiler) -> Meas
     estimator = build_estimator(name, setup)
     call = job_call(estimator, job, *job_inputs(estimator, job, setup))
     expected = seeded(call)
-    compile_job(estimator, job, compiler)
+    # nflows' spline picks out the values within its bounds, whose number differs in every call.
+    compile_job(estimator, job, partial(compiler, dynamic=None if name == "nsf" else False))
     compiled = compiler.warmed(call)
     require_close(seeded(compiled), expected)
     return compiled_side(compiled, compiler)

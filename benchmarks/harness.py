@@ -51,8 +51,8 @@ class Compiler:
         """Whether it replays CUDA graphs of its own."""
         return self.mode not in LARGE_CALL
 
-    def __call__(self, function: Any, **options: Any) -> Any:
-        return torch.compile(function, mode=self.mode, dynamic=False, **options)
+    def __call__(self, function: Any, dynamic: bool | None = False, **options: Any) -> Any:
+        return torch.compile(function, mode=self.mode, dynamic=dynamic, **options)
 
     def warmed(self, call: Call) -> Call:
         """A whole step that uses what was compiled, as this mode wants it called, ready to time."""

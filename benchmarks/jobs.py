@@ -36,6 +36,11 @@ class Job(NamedTuple):
         """Roughly how long it takes to prepare. Our side counts as its peer, to run beside it."""
         return self.case.seconds * (_AUTOTUNING if "autotune" in self.side else 1)
 
+    @property
+    def repeats_kernels(self) -> bool:
+        """Whether the mode without graphs tunes the same kernels, and leaves them cached."""
+        return self.side == "max-autotune" and f"{self.side}-no-cudagraphs" in self.case.modes
+
     def may_follow(self, other: "Job") -> bool:
         """Whether it may run in the process in which the other has run."""
         sections = {self.section, other.section}
@@ -50,13 +55,15 @@ class Job(NamedTuple):
         if self.side == OURS or self.case.peer is None:
             return patiently(self.case.ours)
         threads = {"compile_threads": _THREADS_IF_LONG} if self.seconds >= _LONG_SECONDS else {}
+        compiler = Compiler(self.side)
         with (
             _within(300 + 5 * self.seconds),
             inductor_config.patch(threads),
             # Else a worker would hold its activations for as long as the backward pass compiles.
-            autograd_config.patch(force_non_lazy_backward_lowering=True),
+            # With CUDA graphs, compiling that before the forward pass has run can fail.
+            autograd_config.patch(force_non_lazy_backward_lowering=not compiler.has_graphs),
         ):
-            return patiently(partial(self.case.peer, Compiler(self.side)))
+            return patiently(partial(self.case.peer, compiler))
 
 
 def plan(sections: Iterable[str], modes: Collection[str]) -> list[Job]:
@@ -68,7 +75,7 @@ def plan(sections: Iterable[str], modes: Collection[str]) -> list[Job]:
         for side in (OURS, *(case.modes if case.peer else ()))
         if side == OURS or side.removesuffix("-no-cudagraphs") in modes
     ]
-    return sorted(jobs, key=lambda job: -job.seconds)
+    return sorted(jobs, key=lambda job: (job.repeats_kernels, -job.seconds))
 
 
 class TooSlow(BaseException):

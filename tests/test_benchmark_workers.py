@@ -4,6 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.harness import SMALL_CALL
+from benchmarks.jobs import plan
+
 SECTION = """
 import os, time
 from pathlib import Path
@@ -46,6 +49,11 @@ def crowded():
     return measure
 
 def peer(compiler):
+    from torch._functorch import config
+
+    # With CUDA graphs, the backward pass must compile only after the forward pass has run.
+    if config.force_non_lazy_backward_lowering == compiler.has_graphs:
+        return lambda: {}
     assert compiler.mode == "default"
     return lambda: {"compile ms": 1.0}
 
@@ -83,3 +91,10 @@ def test_cases_are_timed_alone_and_outlive_each_others_failures(tmp_path):
     driver.write_text(prelude + DRIVER.format(folder=str(tmp_path)))
     done = subprocess.run([sys.executable, driver], capture_output=True, text=True, cwd=root)
     assert done.returncode == 0, done.stderr
+
+
+def test_kernels_are_tuned_without_graphs_before_the_mode_with_graphs_needs_them():
+    sides = [job.side for job in plan(["zoo"], SMALL_CALL)]
+    repeated = sides.index("max-autotune")
+    assert sides[0] == "max-autotune-no-cudagraphs"
+    assert set(sides[repeated:]) == {"max-autotune"}
