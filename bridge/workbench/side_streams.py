@@ -10,6 +10,9 @@ import torch
 
 from bridge.autotune import spin
 
+# Seconds for which other processes may keep a call from the processor or the GPU.
+_LONGEST_STALL = 0.25
+
 
 @contextmanager
 def streams_entered() -> Iterator[set[torch.cuda.Stream]]:
@@ -35,15 +38,14 @@ def streams_entered() -> Iterator[set[torch.cuda.Stream]]:
 def leaves_behind(call: Callable[[], object], side: torch.cuda.Stream, seconds: float) -> bool:
     """Tell whether `call`, which takes about `seconds`, returns without joining `side`.
 
-    `side` is held up first, so even the shortest work on it would end long after the rest.
+    `side` is held up first, so a call that joins it cannot end before the hold does.
     """
-    home_done, side_done = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    delay = 2 * seconds + 5e-3
+    home_done, released = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        spin(delay)
+        spin(2 * seconds + _LONGEST_STALL)
+    released.record(side)
     call()
     home_done.record()
-    side_done.record(side)
     torch.cuda.synchronize()
-    return float(home_done.elapsed_time(side_done)) / 1e3 > delay / 4
+    return float(home_done.elapsed_time(released)) > 0

@@ -1,9 +1,12 @@
 """bridge.bench: its reports anywhere, and on a GPU what it calls and what it notices."""
 
+import time
+
 import pytest
 import torch
 
 import bridge
+from bridge.workbench.side_streams import leaves_behind
 from bridge.workbench.stopwatch import Timing
 from bridge.workbench.timings import Sweep, Timings
 
@@ -98,3 +101,19 @@ def test_work_left_on_another_stream_is_noticed():
     assert result["left"].other_stream
     assert result["left"].median == pytest.approx(result["left"].wall)
     assert not result["joined"].other_stream
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_stalled_host_does_not_hide_or_invent_such_work(joined):
+    side, x = torch.cuda.Stream(), torch.zeros(8, device="cuda")
+
+    def work():
+        time.sleep(0.05)
+        with torch.cuda.stream(side):
+            x.add_(1)
+        if joined:
+            torch.cuda.current_stream().wait_stream(side)
+
+    work()
+    assert leaves_behind(work, side, seconds=1e-5) != joined
