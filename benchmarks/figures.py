@@ -153,10 +153,7 @@ def headline(found: Results, title: str, section: str, cases: str) -> list[str]:
         (time,) = values(rows, "ours ms").values()
         title += f": {show(time, 'ms') if time >= 1 else show(1e3 * time, 'µs')}"
     eager = leads(rows, "eager") | leads(rows, "library")
-    graphed, called = leads(rows, "compile", GPU), leads(rows, "compile")
-    # These calls wait for the host, so without its graphs torch.compile is far from its best.
-    unfair = graphed.keys() - values(rows, "reduce-overhead ms").keys()
-    cells = eager, {name: lead for name, lead in called.items() if name not in unfair}, graphed
+    cells = eager, leads(rows, "compile"), leads(rows, "compile", GPU)
     return [title, *(lead_cell(cell, total) for cell in cells), modes_tried(rows) or NONE]
 
 

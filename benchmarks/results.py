@@ -10,7 +10,8 @@ from typing import Any
 
 from cupy_kernels.runtime.cache import write_atomically
 
-from .harness import EVERY_MODE, Row, load_section
+from .harness import EVERY_MODE, Compiler, Row, load_section
+from .timing import GPU
 
 FORMAT = 2
 OURS = "ours"
@@ -90,6 +91,10 @@ def _joined(sides: dict[str, Row]) -> Row:
         for key, time in _measured(sides.get(mode, {})).items():
             row[key] = min(time, row[key]) if key in row else time
             row[key.replace("compile", mode, 1)] = time
+    # A call that has a GPU time waits for the host, so without graphs compile is far from its best.
+    has_graphs = any(Compiler(mode).has_graphs and f"{mode} ms" in row for mode in EVERY_MODE)
+    if f"compile {GPU} ms" in row and not has_graphs:
+        del row["compile ms"]
     return row
 
 

@@ -63,6 +63,7 @@ def test_a_lead_is_against_the_fastest_mode_of_each_case_and_job(zoo):
     assert line[4] == "default, reduce-overhead (1 of 2), max-autotune-no-cudagraphs (1 of 2)"
     text = figures.generated(zoo, "zoo")
     assert "| resnet50, training | 10.0 | 40.0 | 20.0 | reduce-overhead | 4.00× | 2.00× |" in text
+    assert "| hifigan, training | 10.0 | 10.0 | – | – | 1.00× | – |" in text  # No mode with graphs.
 
 
 def test_what_failed_or_was_lost_is_stated(zoo):
