@@ -95,7 +95,7 @@ def summarize(rows: Rows) -> list[Figure]:
         *mean(f"{DINGO_FUSED}: the same", leads(among(rows, DINGO_FUSED), "library"), 3.5),
         *mean(f"{SPLINE_FLOW}: lead over zuko", leads(spline, "library"), 4),
         *mean(f"{SPLINE_FLOW}: lead over compiled zuko", leads(spline, "compile"), 1),
-        *mean(f"{SPLINE_FLOW}: the same in GPU time", leads(spline, "compile", GPU), 2.5),
+        *mean(f"{SPLINE_FLOW}: lead over compile in GPU time", leads(spline, "compile", GPU), 2.5),
         *mean(f"{WIDE}: our sample over our log_prob", cost, 3, at_most=True),
         *mean(
             "`fuse_flow` and nsf's first training call, empty caches", first, 10, None, "s", True
