@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
@@ -99,9 +100,9 @@ def figure_line(figure: Figure, prefix: str = "") -> list[str]:
     return [prefix + figure.name, show(figure.value, figure.unit), target, missed]
 
 
-def print_section(found: Results, section: str) -> None:
-    """Print one table for each set of columns, and then the figures."""
-    rows = results.rows(found, section)
+def print_section(found: Results, section: str, modes: Collection[str]) -> None:
+    """Print one table for each set of columns, and then the figures against these modes."""
+    rows = results.rows(found, section, modes)
     for columns in dict.fromkeys(tuple(row) for row in rows.values()):
         alike = {name: row for name, row in rows.items() if tuple(row) == columns}
         lines = [[name, *map(show, row.values())] for name, row in alike.items()]
@@ -146,7 +147,7 @@ def main() -> int:
             print(f"[{time.monotonic() - started:4.0f} s] {job}: {outcome}", file=sys.stderr)
     for section in arguments.sections:
         if section in sections and section in found:
-            print_section(found, section)
+            print_section(found, section, arguments.modes)
     if unfinished:
         print(f"no time was left for {len(unfinished)} jobs, which --resume runs")
     print(f"wrote {arguments.output}")

@@ -31,7 +31,7 @@ def panels(found: results.Results) -> Panels:
 def draw(panels: Panels) -> Figure:
     """One above the other."""
     figure = Figure(figsize=(10, 0.6 + 2 * len(panels)), layout="constrained")
-    figure.suptitle("Speed-up over the fastest mode of torch.compile that was tried")
+    figure.suptitle("Speed-up over the fastest mode of torch.compile")
     figure.supxlabel("KernelBench task", fontsize="medium")
     for index, (title, leads) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(len(panels), 1, index, title=title, xmargin=0.01)

@@ -74,7 +74,7 @@ def modes_tried(rows: Rows) -> str:
 
 def origin(found: Results, section: str) -> str:
     """The command, commits, card and modes of a section, and what is missing from it."""
-    record, rows = found[section], results.rows(found, section)
+    record, rows = found[section], results.rows(found, section, modes=())
     cases = load_section(section).CASES
     tried = {mode.removesuffix("-no-cudagraphs") for mode in record["modes"]}
     flags = " --modes " + " ".join(sorted(tried)) if tried else " --no-compile"
@@ -89,8 +89,8 @@ def origin(found: Results, section: str) -> str:
     if missing := [name for name in cases if OURS not in record["cases"].get(name, {})]:
         text += f" Not measured: {len(missing)} of its {len(cases)} cases."
     peers = [name for name in rows if name in cases and cases[name].peer]
-    if bare := [name for name in peers if len(record["cases"][name]) == 1]:
-        text += f" Not compiled: {len(bare)} of {len(peers)} peers."
+    if short := [name for name in peers if {*cases[name].modes} - {*record["cases"][name]}]:
+        text += f" Not tried in every mode: {len(short)} of {len(peers)} peers."
     failed = [
         name if side == OURS else f"{name} under {side}"
         for name, sides in record["cases"].items()
@@ -147,14 +147,14 @@ def headline(found: Results, title: str, section: str, cases: str) -> list[str]:
     """One line of the README's table."""
     rows = among(results.rows(found, section), cases)
     if not rows:
-        return [title, "Not measured", "", "", ""]
+        return [title, "Not measured", "", ""]
     total = len(among(load_section(section).CASES, cases))
     if total == 1:
         (time,) = values(rows, "ours ms").values()
         title += f": {show(time, 'ms') if time >= 1 else show(1e3 * time, 'µs')}"
     eager = leads(rows, "eager") | leads(rows, "library")
     cells = eager, leads(rows, "compile"), leads(rows, "compile", GPU)
-    return [title, *(lead_cell(cell, total) for cell in cells), modes_tried(rows) or NONE]
+    return [title, *(lead_cell(cell, total) for cell in cells)]
 
 
 def edit_loop(found: Results) -> list[str]:
@@ -163,20 +163,14 @@ def edit_loop(found: Results) -> list[str]:
     ours = values(results.rows(found, "inline"), "edit_s").get("one launch")
     theirs = values(results.rows(found, "workbench"), "edit_s").get("load_inline")
     if not ours:
-        return [title, "Not measured", "", "", ""]
+        return [title, "Not measured", "", ""]
     lead = f"{show(theirs / ours, '×')}: torch's takes {show(theirs, 's')}" if theirs else NONE
-    return [f"{title}: {show(ours, 's')}", lead, NONE, NONE, NONE]
+    return [f"{title}: {show(ours, 's')}", lead, NONE, NONE]
 
 
 def headlines(found: Results) -> str:
     """The README's table, and the cards that it is from."""
-    header = [
-        "",
-        "Lead over eager torch",
-        "Over torch.compile",
-        "The same in GPU time",
-        "Its modes",
-    ]
+    header = ["", "Lead over eager torch", "Over torch.compile", "The same in GPU time"]
     brought, smaller = ([headline(found, *line) for line in part] for part in (BROUGHT, SMALLER))
     cards = " and an ".join(sorted({record["card"] for record in found.values()}))
     table = markdown(header, [*brought, edit_loop(found), *smaller])
@@ -186,7 +180,7 @@ def headlines(found: Results) -> str:
 def losses(found: Results) -> Iterator[list[str]]:
     """For each section, job and peer: the cases whose lead is under 1, from the worst."""
     for section in SECTIONS:
-        rows = results.rows(found, section)
+        rows = results.rows(found, section, modes=())  # A loss stands, whatever mode is left.
         times = (re.fullmatch("ours (.*?) ?ms", key) for row in rows.values() for key in row)
         for job in dict.fromkeys(time[1] for time in times if time):
             for peer in ("eager", "library", "compile"):

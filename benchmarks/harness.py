@@ -14,7 +14,7 @@ import random
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -87,6 +87,11 @@ class Case(NamedTuple):
     peer: Callable[[Compiler], Measure] | None = None
     modes: tuple[str, ...] = LARGE_CALL
     seconds: float = 3
+
+    def modes_among(self, wanted: Collection[str]) -> list[str]:
+        """The peer's. "max-autotune" stands for that mode with and without CUDA graphs."""
+        modes = self.modes if self.peer else ()
+        return [mode for mode in modes if mode.removesuffix("-no-cudagraphs") in wanted]
 
 
 def load_section(name: str) -> Any:

@@ -67,13 +67,12 @@ class Job(NamedTuple):
 
 
 def plan(sections: Iterable[str], modes: Collection[str]) -> list[Job]:
-    """The longest first. "max-autotune" stands for that mode with and without CUDA graphs."""
+    """The longest first."""
     jobs = [
         Job(section, name, side)
         for section in sections
         for name, case in load_section(section).CASES.items()
-        for side in (OURS, *(case.modes if case.peer else ()))
-        if side == OURS or side.removesuffix("-no-cudagraphs") in modes
+        for side in (OURS, *case.modes_among(modes))
     ]
     return sorted(jobs, key=lambda job: (job.repeats_kernels, -job.seconds))
 

@@ -5,12 +5,13 @@ A record has the card, the versions, the commits and the modes that its figures 
 """
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from cupy_kernels.runtime.cache import write_atomically
 
-from .harness import EVERY_MODE, Compiler, Row, load_section
+from .harness import EVERY_MODE, LARGE_CALL, SMALL_CALL, Row, load_section
 from .timing import GPU
 
 FORMAT = 2
@@ -76,25 +77,30 @@ def has_failed(row: Row) -> bool:
     return "error" in row or row.get("accurate") is False
 
 
-def rows(results: Results, section: str) -> dict[str, Row]:
-    """One row for each case of which our side ran, in the section's order."""
-    cases = results.get(section, {}).get("cases", {})
-    names = dict.fromkeys([*load_section(section).CASES, *cases])
-    ran = [name for name in names if OURS in cases.get(name, {})]
-    return {name: _joined(cases[name]) for name in ran if "error" not in cases[name][OURS]}
+def rows(results: Results, section: str, modes: Collection[str] = SMALL_CALL) -> dict[str, Row]:
+    """One row for each case of which our side ran, in the section's order.
+
+    "compile" has a time only where each of `modes` that can apply was tried, since a lead over the
+    others alone could be too high.
+    """
+    cases, known = results.get(section, {}).get("cases", {}), load_section(section).CASES
+    ran = [name for name in dict.fromkeys([*known, *cases]) if OURS in cases.get(name, {})]
+    return {
+        name: _joined(cases[name], known[name].modes_among(modes) if name in known else [])
+        for name in ran
+        if "error" not in cases[name][OURS]
+    }
 
 
-def _joined(sides: dict[str, Row]) -> Row:
+def _joined(sides: dict[str, Row], wanted: Collection[str]) -> Row:
     """Our columns; each mode's under its name; and under "compile" the least of them."""
-    row = _measured(sides[OURS])
+    row, untried = _measured(sides[OURS]), {*wanted} - {*sides}
+    call_modes = SMALL_CALL if "max-autotune" in wanted else wanted
     for mode in EVERY_MODE:
         for key, time in _measured(sides.get(mode, {})).items():
-            row[key] = min(time, row[key]) if key in row else time
+            if untried.isdisjoint(LARGE_CALL if GPU in key else call_modes):
+                row[key] = min(time, row[key]) if key in row else time
             row[key.replace("compile", mode, 1)] = time
-    # A call that has a GPU time waits for the host, so without graphs compile is far from its best.
-    has_graphs = any(Compiler(mode).has_graphs and f"{mode} ms" in row for mode in EVERY_MODE)
-    if f"compile {GPU} ms" in row and not has_graphs:
-        del row["compile ms"]
     return row
 
 

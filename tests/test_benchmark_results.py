@@ -22,7 +22,7 @@ def times(side, call, gpu=None):
 
 @pytest.fixture
 def zoo():
-    """Two networks: one with three modes from two runs, and one of whose modes failed."""
+    """Two networks: one with every mode from two runs, and one with a failed mode and another."""
     first = {
         "resnet50, training": {
             "ours": times("ours", 10.0, 8.0) | times("eager", 40.0),
@@ -36,6 +36,7 @@ def zoo():
     }
     later = {
         "reduce-overhead": times("compile", 20.0),
+        "max-autotune": times("compile", 22.0),
         "max-autotune-no-cudagraphs": times("compile", 25.0, 12.0),
     }
     return merged(merged({}, "zoo", first), "zoo", {"resnet50, training": later}, "def")
@@ -55,20 +56,40 @@ def test_the_manual_has_a_place_for_every_section():
 
 def test_a_lead_is_against_the_fastest_mode_of_each_case_and_job(zoo):
     line = figures.headline(zoo, "Training", "zoo", "training$")
-    assert line[1:4] == [
-        "2.00× (1.00×), 2 of 8",
-        "2.00×, 1 of 8",
-        "0.866× (0.500×), 2 of 8",
-    ]
-    assert line[4] == "default, reduce-overhead (1 of 2), max-autotune-no-cudagraphs (1 of 2)"
+    assert line[1:] == ["2.00× (1.00×), 2 of 8", "2.00×, 1 of 8", "1.50×, 1 of 8"]
     text = figures.generated(zoo, "zoo")
     assert "| resnet50, training | 10.0 | 40.0 | 20.0 | reduce-overhead | 4.00× | 2.00× |" in text
-    assert "| hifigan, training | 10.0 | 10.0 | – | – | 1.00× | – |" in text  # No mode with graphs.
+    assert "| hifigan, training | 10.0 | 10.0 | – | – | 1.00× | – |" in text
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "untried", "quoted"),
+    [
+        ("zoo", "hifigan, training", "default", []),
+        ("zoo", "hifigan, training", "reduce-overhead", ["compile GPU time ms"]),
+        ("zoo", "hifigan, training", "max-autotune", ["compile GPU time ms"]),
+        ("zoo", "hifigan, training", "max-autotune-no-cudagraphs", ["compile ms"]),
+        ("stacks", "radial, small", "reduce-overhead", []),
+        ("stacks", "radial, large", "max-autotune-no-cudagraphs", []),
+        ("stacks", "radial, large", "reduce-overhead", ["compile ms"]),
+    ],
+)
+def test_no_lead_is_quoted_while_a_mode_that_can_apply_is_untried(section, name, untried, quoted):
+    row = times("compile", 2.0, 1.0 if section == "zoo" else None)
+    sides = {mode: row for mode in Job(section, name).case.modes if mode != untried}
+    found = merged({}, section, {name: {"ours": times("ours", 1.0)} | sides})
+    assert [key for key in results.rows(found, section)[name] if "compile" in key] == quoted
+
+
+def test_a_run_of_fewer_modes_has_leads_over_those(zoo):
+    row = results.rows(zoo, "zoo", ["default", "reduce-overhead"])["hifigan, training"]
+    assert (row["compile ms"], row["compile GPU time ms"]) == (20.0, 4.0)
 
 
 def test_what_failed_or_was_lost_is_stated(zoo):
     origin = figures.origin(zoo, "zoo").replace("\n", " ")
     assert "`abc` and `def`" in origin and "Failed: hifigan, training under reduce-" in origin
+    assert "reduce-overhead (1 of 2)" in origin and "every mode: 1 of 2 peers" in origin
     lost = ["`zoo`", "compile, GPU time", "1 of 2", "hifigan, training: 0.500×"]
     assert list(figures.losses(zoo)) == [lost]
 
