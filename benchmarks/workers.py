@@ -25,7 +25,9 @@ from .harness import Row, patiently
 from .jobs import Job, TooSlow
 
 _READY, _GO, _DONE = "ready", "go", "done"
-_IDLE_SECONDS = 3e-4
+# The GPU is idle once so many launches in a row are each over in this time.
+_PROMPT_LAUNCHES, _IDLE_SECONDS = 5, 3e-4
+_MOST_TURNS, _BETWEEN_TURNS = 10, 0.3
 # A turn that lasts this much longer than its job should take to prepare has hung.
 _LONGEST_TURN = 120
 
@@ -147,24 +149,29 @@ def _run(pipe: Connection, job: Job) -> Row:
 
 
 def _in_turn(pipe: Connection, measure: Callable[[], Any]) -> Any:
-    pipe.send(_READY)
-    pipe.recv()
-    try:
-        _await_idle_gpu()
-        return measure()
-    finally:
-        torch.cuda.empty_cache()
-        pipe.send(_DONE)
+    """A turn in which the GPU stays busy is given back, so that the others can finish that work."""
+    for _ in range(_MOST_TURNS):
+        pipe.send(_READY)
+        pipe.recv()
+        try:
+            if _gpu_becomes_idle():
+                return measure()
+        finally:
+            torch.cuda.empty_cache()
+            pipe.send(_DONE)
+        time.sleep(_BETWEEN_TURNS)
+    raise RuntimeError(f"other work kept the GPU busy in {_MOST_TURNS} turns, so nothing was timed")
 
 
-def _await_idle_gpu() -> None:
+def _gpu_becomes_idle() -> bool:
     """A stopped worker's queued kernels still run, and a launch of ours then waits for its turn."""
     if not torch.cuda.is_initialized():
-        return
+        return True
     probe, prompt, deadline = torch.empty(1, device="cuda"), 0, time.monotonic() + 2
-    while prompt < 5 and time.monotonic() < deadline:
+    while prompt < _PROMPT_LAUNCHES and time.monotonic() < deadline:
         time.sleep(1e-3)
         began = time.perf_counter()
         probe.zero_()
         torch.cuda.synchronize()
         prompt = prompt + 1 if time.perf_counter() - began < _IDLE_SECONDS else 0
+    return prompt == _PROMPT_LAUNCHES

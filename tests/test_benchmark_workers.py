@@ -3,7 +3,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import pytest
+
+from benchmarks import workers
 from benchmarks.harness import SMALL_CALL
 from benchmarks.jobs import plan
 
@@ -91,6 +95,19 @@ def test_cases_are_timed_alone_and_outlive_each_others_failures(tmp_path):
     driver.write_text(prelude + DRIVER.format(folder=str(tmp_path)))
     done = subprocess.run([sys.executable, driver], capture_output=True, text=True, cwd=root)
     assert done.returncode == 0, done.stderr
+
+
+def test_nothing_is_timed_while_other_work_keeps_the_gpu_busy(monkeypatch):
+    monkeypatch.setattr(workers, "_BETWEEN_TURNS", 0)
+    monkeypatch.setattr(workers, "_gpu_becomes_idle", Mock(side_effect=[False, False, True]))
+    pipe, measure = Mock(), Mock(return_value=7)
+    assert workers._in_turn(pipe, measure) == 7
+    assert [call.args[0] for call in pipe.send.call_args_list] == ["ready", "done"] * 3
+
+    monkeypatch.setattr(workers, "_gpu_becomes_idle", lambda: False)
+    with pytest.raises(RuntimeError, match="kept the GPU busy"):
+        workers._in_turn(pipe, measure)
+    measure.assert_called_once()
 
 
 def test_kernels_are_tuned_without_graphs_before_the_mode_with_graphs_needs_them():
