@@ -89,8 +89,9 @@ def origin(found: Results, section: str) -> str:
     if missing := [name for name in cases if OURS not in record["cases"].get(name, {})]:
         text += f" Not measured: {len(missing)} of its {len(cases)} cases."
     peers = [name for name in rows if name in cases and cases[name].peer]
-    if short := [name for name in peers if {*cases[name].modes} - {*record["cases"][name]}]:
-        text += f" Not tried in every mode: {len(short)} of {len(peers)} peers."
+    quoted = results.rows(found, section)
+    if short := [name for name in peers if not any("compile" in key for key in quoted[name])]:
+        text += f" Too few modes for a lead over compile: {len(short)} of {len(peers)} cases."
     failed = [
         name if side == OURS else f"{name} under {side}"
         for name, sides in record["cases"].items()

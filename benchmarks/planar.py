@@ -274,7 +274,7 @@ def summarize(rows: Rows) -> list[Figure]:
         ),
         *mean("Its inverse over it", inverse, 4, at_most=True),
         *mean("The small step with backward, over one torch op's", step, 2.5, at_most=True),
-        *mean("Forward, all shapes: lead over compile", shapes, worst=1),
+        *mean("Forward: lead over compile", shapes, worst=1),
         *mean("Large, all shapes: of the roofline", values(rows, "% of roofline"), None, 70, "%"),
         *mean("Small: lead over `--model`", leads(rows, "ModelNew", "small"), 40),
         *mean("Large: lead over `--model`", leads(rows, "ModelNew", "large")),

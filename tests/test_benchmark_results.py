@@ -89,7 +89,7 @@ def test_a_run_of_fewer_modes_has_leads_over_those(zoo):
 def test_what_failed_or_was_lost_is_stated(zoo):
     origin = figures.origin(zoo, "zoo").replace("\n", " ")
     assert "`abc` and `def`" in origin and "Failed: hifigan, training under reduce-" in origin
-    assert "reduce-overhead (1 of 2)" in origin and "every mode: 1 of 2 peers" in origin
+    assert "reduce-overhead (1 of 2)" in origin and "over compile: 1 of 2 cases" in origin
     lost = ["`zoo`", "compile, GPU time", "1 of 2", "hifigan, training: 0.500×"]
     assert list(figures.losses(zoo)) == [lost]
 
