@@ -62,7 +62,7 @@ def bench(
             By default, the size of the input tensors plus the first candidate's outputs.
         cold: Evict the L2 cache before each call.
         warmup: Untimed calls of each candidate, which absorb compilation.
-        seconds: Roughly how long to time each candidate. A slow one takes about seven calls.
+        seconds: Roughly how long to time each candidate. A slow one takes seven to thirteen calls.
 
     Returns:
         A mapping from names to `Timing`, which prints as a table.

@@ -21,6 +21,8 @@ _MOST_SAMPLES = 50
 _LONG_CALL_SECONDS = 10e-3
 # The GPU sets the pace when it needs this many times as long as the host.
 _PACE = 1.25
+# The share of a batch for which its first and last call may keep host and GPU from overlapping.
+_NEGLIGIBLE = 0.03
 # An idle device synchronises in a few microseconds.
 _IDLE_SYNC_SECONDS = 50e-6
 
@@ -33,7 +35,7 @@ class Timing:
         median: The figure to quote: `device` when the GPU sets the pace or the L2 was cold,
             otherwise `wall`.
         spread: The interquartile range of the samples behind `median`, as a share of it.
-        wall: Wall clock over back-to-back calls, with a synchronise at each end.
+        wall: Wall clock for each of many calls in a row, in which host and GPU overlap.
         host: Time until the call returns, without waiting for the GPU.
         device: Time between CUDA events, with the launches queued in advance.
         other_stream: The call returned with work pending on a stream that the current one does
@@ -76,6 +78,13 @@ def measure(call: Callable[[], object], seconds: float, cold: bool = False) -> T
     other_stream = leftover > max(_IDLE_SYNC_SECONDS, 0.02 * wall * calls) or any(
         leaves_behind(call, stream, wall) for stream in side_streams
     )
+
+    if min(wall - host, host / calls) > _NEGLIGIBLE * wall:
+        # A batch begins with the GPU idle and ends with the host idle, so in a short one their
+        # times add up. What a second batch adds to it is free of that.
+        longer = [_run_batch(call, 2 * calls).wall for _ in range(count)]
+        walls = [min(max(2 * each - wall, host), wall) for each in longer]
+        wall = statistics.median(walls)
 
     if cold:
         count = clamp(seconds / 2 / (wall + 1e-3), _FEWEST_SAMPLES, _MOST_SAMPLES)
