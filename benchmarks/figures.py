@@ -31,9 +31,11 @@ BROUGHT = [
     ("Eight public networks, a training step", "zoo", "training$"),
     ("The same in inference", "zoo", "inference$"),
     ("The same at batch 1", "zoo", "batch 1$"),
-    ("sbi's four flows, a training call", "flows", " training$"),
-    ("The same, `log_prob`", "flows", " log_prob$"),
-    ("The same, `sample`", "flows", " sample$"),
+    ("sbi's three autoregressive flows, a training call", "flows", "^(?!nsf).* training$"),
+    ("The same, `log_prob`", "flows", "^(?!nsf).* log_prob$"),
+    ("The same, `sample`", "flows", "^(?!nsf).* sample$"),
+    # torch.compile does not speed it up, so in a mean it would hide how close the others are.
+    ("sbi's `nsf`, those three calls", "flows", "^nsf "),
     ("A training step of a 30-layer spline flow, beside zuko", "flows", "^SplineFlow"),
 ]
 SMALLER = [
@@ -81,7 +83,7 @@ def origin(found: Results, section: str) -> str:
     has_peers = any(case.peer for case in cases.values())
     flags = flags if has_peers and tried != set(SMALL_CALL) else ""
     versions = " and ".join(f"{name} {version}" for name, version in record["versions"].items())
-    commits = " and ".join(f"`{commit}`" for commit in record["commits"])
+    commits = ", ".join(f"`{commit}`" for commit in record["commits"])
     text = f'`make bench ARGS="{section}{flags}"` at {commits},'
     text += f" on an {record['card']} with {versions}."
     if modes := modes_tried(rows):
@@ -90,7 +92,8 @@ def origin(found: Results, section: str) -> str:
         text += f" Not measured: {len(missing)} of its {len(cases)} cases."
     peers = [name for name in rows if name in cases and cases[name].peer]
     quoted = results.rows(found, section)
-    if short := [name for name in peers if not any("compile" in key for key in quoted[name])]:
+    untried = [name for name in peers if {*cases[name].modes} - {*record["cases"][name]}]
+    if short := [name for name in untried if not any("compile" in key for key in quoted[name])]:
         text += f" Too few modes for a lead over compile: {len(short)} of {len(peers)} cases."
     failed = [
         name if side == OURS else f"{name} under {side}"

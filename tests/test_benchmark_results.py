@@ -88,10 +88,17 @@ def test_a_run_of_fewer_modes_has_leads_over_those(zoo):
 
 def test_what_failed_or_was_lost_is_stated(zoo):
     origin = figures.origin(zoo, "zoo").replace("\n", " ")
-    assert "`abc` and `def`" in origin and "Failed: hifigan, training under reduce-" in origin
+    assert "`abc`, `def`" in origin and "Failed: hifigan, training under reduce-" in origin
     assert "reduce-overhead (1 of 2)" in origin and "over compile: 1 of 2 cases" in origin
     lost = ["`zoo`", "compile, GPU time", "1 of 2", "hifigan, training: 0.500×"]
     assert list(figures.losses(zoo)) == [lost]
+
+
+def test_a_peer_that_fails_in_every_mode_does_not_lack_modes():
+    sides = {mode: {"error": "it died"} for mode in Job("flows", "nsf training").case.modes}
+    found = merged({}, "flows", {"nsf training": {"ours": times("ours", 1.0)} | sides})
+    origin = figures.origin(found, "flows").replace("\n", " ")
+    assert "Failed: nsf training under default" in origin and "Too few modes" not in origin
 
 
 @pytest.mark.parametrize("section", SECTIONS)
