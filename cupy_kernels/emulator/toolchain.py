@@ -68,8 +68,8 @@ def scheduler_library() -> Path:
     """Return the scheduler's shared library, building it on first use."""
     with _explained("any kernel"):
         library = _folder() / f"libck_scheduler_{_version()}.so"
-        linking = ["-shared", f"-Wl,-soname,{library.name}"]
-        gcc.build_once(library, [*_SCHEDULER_FLAGS, *linking, str(_SCHEDULER / "scheduler.cpp")])
+        linking = ["-shared", f"-Wl,-soname,{library.name}", "-lrt"]
+        gcc.build_once(library, [*_SCHEDULER_FLAGS, str(_SCHEDULER / "scheduler.cpp"), *linking])
     return library
 
 

@@ -72,34 +72,47 @@ def test_an_edited_header_in_an_include_folder_takes_effect(tmp_path, capsys):
         assert capsys.readouterr().out == word
 
 
-def test_ctrl_c_ends_an_endless_kernel():
+ENDLESS = {
+    "empty": ";",
+    "reading": "*x;",
+    "local array": "local[n & 3] = local[n + 1 & 3];",
+    "library call": "y = powf(y, 1.5f) + fmodf(1e30f, y + 0.3f);",
+}
+
+
+@pytest.mark.parametrize("receiver", ["main_thread", "current_thread"])
+@pytest.mark.parametrize("loop", ENDLESS)
+def test_ctrl_c_ends_an_endless_kernel(loop, receiver):
+    body = f"volatile int local[4] = {{}}; *x = 1; while (n) {ENDLESS[loop]} *x = y;"
     printed = run_python(
-        """
+        f"""
         import os, signal, threading, time
         import numpy as np
         from cupy_kernels.runtime.kernel import Kernel
 
-        source = "__global__ void k(volatile int* x, int n) { *x = 1; while (n) if (n > 1) *x; }"
-        kernel = Kernel(source, "k")
+        kernel = Kernel("__global__ void k(volatile int* x, int n, float y) {{ {body} }}", "k")
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-        def interrupt_once_started(started):
+        def interrupt_once_started(started, ended):
             while not started[0]:
                 time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.pthread_kill(threading.{receiver}().ident, signal.SIGINT)
+            if not ended.wait(30):
+                os._exit(1)
 
-        for n in (1, 2, 0):
-            started = np.zeros(1, np.int32)
+        for n in (1, 1, 1, 1, 0):
+            started, ended = np.zeros(1, np.int32), threading.Event()
             if n:
-                threading.Thread(target=interrupt_once_started, args=(started,)).start()
+                threading.Thread(target=interrupt_once_started, args=(started, ended)).start()
             try:
-                kernel(1, 1, (started, n))
+                kernel(1, 1, (started, n, 0.5))
                 print("finished")
             except KeyboardInterrupt:
                 print("interrupted")
+            ended.set()
         """
     )
-    assert printed.split() == ["interrupted", "interrupted", "finished"]
+    assert printed.split() == ["interrupted"] * 4 + ["finished"]
 
 
 def test_processes_share_a_cold_cache_with_the_portable_context_switch(tmp_path):

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 
 #include "state.h"
@@ -63,7 +64,17 @@ constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGINT};
 static struct sigaction previous_action[NSIG];
 static stack_t previous_signal_stack;
 static pthread_t launching_thread;
-static volatile sig_atomic_t interrupt_pending;
+static volatile sig_atomic_t interrupt_pending, has_retry_timer;
+static timer_t retry_timer;
+
+static void interrupt_again_soon() {
+  sigevent event{};
+  event.sigev_notify = SIGEV_SIGNAL;
+  event.sigev_signo = SIGINT;
+  if (!has_retry_timer) has_retry_timer = timer_create(CLOCK_MONOTONIC, &event, &retry_timer) == 0;
+  const itimerspec once{{0, 0}, {0, 200'000}};
+  if (has_retry_timer) timer_settime(retry_timer, 0, &once, nullptr);
+}
 
 static void read_registers(void* context, uintptr_t* instruction, void** frame) {
   [[maybe_unused]] const mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
@@ -80,14 +91,19 @@ static void read_registers(void* context, uintptr_t* instruction, void** frame) 
 }
 
 static void on_signal(int signal, siginfo_t*, void* context) {
-  const bool in_kernel = pthread_equal(pthread_self(), launching_thread) && current;
+  const bool is_launcher = pthread_equal(pthread_self(), launching_thread);
+  const bool in_kernel = is_launcher && current;
   uintptr_t instruction;
   void* frame;
   read_registers(context, &instruction, &frame);
-  if (signal == SIGINT) {
-    // Elsewhere the C library may hold a lock, so the scheduler stops at its next turn.
+  if (signal == SIGINT && !is_launcher) {
+    pthread_kill(launching_thread, SIGINT);  // any thread of the process may be handed it
+  } else if (signal == SIGINT) {
+    // Elsewhere the C library may hold a lock, so the scheduler stops at its next turn. A loop
+    // that touches no global or shared memory never gives it one, and must be caught in its code.
     if (in_kernel && launch.code.holds(instruction, 1)) abandon(interrupted);
     interrupt_pending = true;
+    if (in_kernel) interrupt_again_soon();
   } else if (in_kernel) {
     strcpy(fault->message,
            signal == SIGFPE   ? "integer division by zero"
@@ -118,6 +134,8 @@ static void catch_signals(bool interruptible) {
 }
 
 static void release_signals(bool interruptible) {
+  if (has_retry_timer) timer_delete(retry_timer);
+  has_retry_timer = false;
   for (int signal : SIGNALS) {
     if (signal != SIGINT || interruptible) sigaction(signal, &previous_action[signal], nullptr);
   }

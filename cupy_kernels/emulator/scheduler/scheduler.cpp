@@ -63,11 +63,11 @@ static bool run_warp(Thread* warp, int size) {
       if (thread->status != Status::ready) continue;
       threadIdx = thread->index;
       current = thread;
+      if (interrupt_pending) abandon(interrupted);
       switch_context(&scheduler, &thread->context);
       current = nullptr;
       unfinished |= thread->status == Status::ready;
     }
-    if (interrupt_pending) abandon(interrupted);
   } while (complete_warp_operations(warp, size, unfinished) && !unfinished);
   return unfinished;
 }
