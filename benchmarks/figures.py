@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from . import chart, results
+from .flows_sbi import AUTOREGRESSIVE
 from .harness import EVERY_MODE, SECTIONS, SMALL_CALL, load_section
 from .level1 import OTHERS
 from .planar import MAIN
@@ -25,15 +26,16 @@ PICTURE = ROOT / "docs" / "blocks.png"
 MARKED = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WIDTH = 104
 NONE = "–"
+_SBI = f"^({'|'.join(AUTOREGRESSIVE)})"
 
 # The README's lines: a title, a section, and which of its cases. The edit loop stands between them.
 BROUGHT = [
     ("Eight public networks, a training step", "zoo", "training$"),
     ("The same in inference", "zoo", "inference$"),
     ("The same at batch 1", "zoo", "batch 1$"),
-    ("sbi's three autoregressive flows, a training call", "flows", "^(?!nsf).* training$"),
-    ("The same, `log_prob`", "flows", "^(?!nsf).* log_prob$"),
-    ("The same, `sample`", "flows", "^(?!nsf).* sample$"),
+    ("sbi's three autoregressive flows, a training call", "flows", f"{_SBI} training$"),
+    ("The same, `log_prob`", "flows", f"{_SBI} log_prob$"),
+    ("The same, `sample`", "flows", f"{_SBI} sample$"),
     # torch.compile does not speed it up, so in a mean it would hide how close the others are.
     ("sbi's `nsf`, those three calls", "flows", "^nsf "),
     ("A training step of a 30-layer spline flow, beside zuko", "flows", "^SplineFlow"),
