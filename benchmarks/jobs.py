@@ -43,6 +43,8 @@ class Job(NamedTuple):
 
     def may_follow(self, other: "Job") -> bool:
         """Whether it may run in the process in which the other has run."""
+        if "autotune" in other.side:  # Inductor keeps gigabytes of the GPU's memory after that.
+            return False
         sections = {self.section, other.section}
         is_apart = any(getattr(load_section(name), "OWN_WORKERS", False) for name in sections)
         return len(sections) == 1 or not is_apart
