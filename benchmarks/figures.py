@@ -17,7 +17,7 @@ from .harness import EVERY_MODE, SECTIONS, SMALL_CALL, load_section
 from .level1 import OTHERS
 from .planar import MAIN
 from .results import OURS, Results
-from .summary import Cell, Figure, Rows, Table, among, leads, show, values
+from .summary import Cell, Figure, Rows, Table, among, leads, leads_over_gpu_time, show, values
 from .timing import GPU
 
 ROOT = Path(__file__).parent.parent
@@ -159,8 +159,9 @@ def headline(found: Results, title: str, section: str, cases: str) -> list[str]:
         (time,) = values(rows, "ours ms").values()
         title += f": {show(time, 'ms') if time >= 1 else show(1e3 * time, 'µs')}"
     eager = leads(rows, "eager") | leads(rows, "library")
-    cells = eager, leads(rows, "compile"), leads(rows, "compile", GPU)
-    return [title, *(lead_cell(cell, total) for cell in cells)]
+    calls, mixed = leads(rows, "compile"), leads_over_gpu_time(rows)
+    compiled = f"{lead_cell(mixed, total)} †" if mixed and not calls else lead_cell(calls, total)
+    return [title, lead_cell(eager, total), compiled, lead_cell(leads(rows, "compile", GPU), total)]
 
 
 def edit_loop(found: Results) -> list[str]:

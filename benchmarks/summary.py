@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from .harness import EVERY_MODE, Row
+from .timing import GPU
 
 Rows = Mapping[str, Row]
 # The text of a table's cell. It raises KeyError if the row lacks what it needs.
@@ -71,6 +72,12 @@ def ratios(rows: Rows, above: str, below: str) -> dict[str, float]:
 def leads(rows: Rows, peer: str, job: str = "") -> dict[str, float]:
     """The peer's time over ours, by case. That of "compile" is its fastest mode's."""
     return ratios(rows, time_key(peer, job), time_key("ours", job))
+
+
+def leads_over_gpu_time(rows: Rows) -> dict[str, float]:
+    """Compile's GPU time over our whole call, where its own call is not timed in every mode."""
+    untimed = {name: row for name, row in rows.items() if time_key("compile") not in row}
+    return ratios(untimed, time_key("compile", GPU), time_key("ours"))
 
 
 def mean(

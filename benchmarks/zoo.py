@@ -23,6 +23,7 @@ from .summary import (
     beside,
     fastest_mode,
     leads,
+    leads_over_gpu_time,
     mean,
     ms,
     over,
@@ -170,9 +171,10 @@ def summarize(rows: Rows) -> list[Figure]:
         timed = {name.partition(",")[0]: row for name, row in among(rows, f"{job}$").items()}
         title, memory = job.capitalize(), values(timed, "reserved / eager")
         shares = {name: 100 * s for name, s in ratios(timed, f"ours {GPU} ms", "ours ms").items()}
-        graphed = leads(timed, "compile", GPU)
+        graphed, mixed = leads(timed, "compile", GPU), leads_over_gpu_time(timed)
         figures += mean(f"{title}: lead over compile in GPU time", graphed, *TARGETS[job])
         figures += mean(f"{title}: lead over compile", leads(timed, "compile"), 1)
+        figures += mean(f"{title}: our call's lead over compile's GPU time", mixed, 1)
         figures += mean(f"{title}: lead over eager", leads(timed, "eager"), worst=1.2)
         figures += mean(f"{title}: our GPU time, of our call's", shares, share, unit="%")
         figures += mean(f"{title}: reserved memory over eager's", memory, 1.15, at_most=True)

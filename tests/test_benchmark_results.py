@@ -81,6 +81,13 @@ def test_no_lead_is_quoted_while_a_mode_that_can_apply_is_untried(section, name,
     assert [key for key in results.rows(found, section)[name] if "compile" in key] == quoted
 
 
+def test_while_compiles_call_lacks_a_mode_ours_is_set_against_its_gpu_time(zoo):
+    del zoo["zoo"]["cases"]["resnet50, training"]["max-autotune"]
+    line = figures.headline(zoo, "Training", "zoo", "training$")
+    assert line[2:] == ["1.20×, 1 of 8 †", "1.50×, 1 of 8"]
+    assert "our call's lead over compile's GPU time | 1.20× |" in figures.generated(zoo, "zoo")
+
+
 def test_a_run_of_fewer_modes_has_leads_over_those(zoo):
     row = results.rows(zoo, "zoo", ["default", "reduce-overhead"])["hifigan, training"]
     assert (row["compile ms"], row["compile GPU time ms"]) == (20.0, 4.0)
@@ -160,3 +167,9 @@ def test_a_section_that_leaves_traces_shares_no_worker():
     profiled = Job("passes", "block 1, forward")
     assert block.may_follow(other) and block.may_follow(Job("zoo", "hifigan, training"))
     assert not block.may_follow(profiled) and not profiled.may_follow(block)
+
+
+def test_a_worker_ends_after_it_has_autotuned():
+    ours, tuned = Job("blocks", "block 6"), Job("blocks", "block 6", "max-autotune")
+    assert tuned.may_follow(ours) and ours.may_follow(Job("blocks", "block 6", "default"))
+    assert not ours.may_follow(tuned)
