@@ -30,6 +30,7 @@ from .timing import by_events
 COLD_TASKS = (1, 3, 6, 11, 36, 38, 65, 79)
 # Those with the fewest and the most ways, the largest tensors, and the slowest usual way.
 TUNED_TASKS = (1, 6, 65, 78)
+_MEMORY = "memory over eager's, without graphs' pools"
 # To copy this many elements into a CUDA graph takes longer than a block's few launches do.
 LARGE_INPUT = 2**24
 
@@ -168,7 +169,7 @@ def usual_figures(rows: Rows, target: float, worst: float | None = None) -> list
     return [
         *mean("Lead over compile", leads(rows, "compile"), target, worst),
         *mean("Lead over eager", leads(rows, "eager")),
-        *mean("Peak memory over eager's", values(rows, "memory / eager"), at_most=True),
+        *mean(f"Peak {_MEMORY}", values(rows, "memory / eager"), at_most=True),
         *mean("Timing a block's poses", seconds, unit="s", at_most=True),
         *passing("Blocks that pass the accuracy rule", rows, "accurate"),
     ]
@@ -182,9 +183,7 @@ def summarize(rows: Rows) -> list[Figure]:
         *usual_figures(rows, 1.9, 0.97),
         *passing("Blocks that pass `strict=True`", rows, "strict"),
         *mean("`tune=False`: lead over compile", untuned, 1.2),
-        *mean(
-            "`tune=False`: peak memory over eager's", values(rows, memory), worst=1, at_most=True
-        ),
+        *mean(f"`tune=False`: peak {_MEMORY}", values(rows, memory), worst=1, at_most=True),
         *mean("`tune=False`: first call, empty caches", cold, worst=2, unit="s", at_most=True),
         *mean("First call that measures, empty caches", measuring, unit="s", at_most=True),
     ]

@@ -135,7 +135,7 @@ def is_strict(module: nn.Module, inputs: Sequence[Any]) -> bool:
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:
-    """The most memory that torch holds during the call, inputs and parameters included."""
+    """The most that torch has allocated during the call: inputs too, but no graph's pool."""
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated()
