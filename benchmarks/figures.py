@@ -36,7 +36,7 @@ BROUGHT = [
     ("sbi's three autoregressive flows, a training call", "flows", f"{_SBI} training$"),
     ("The same, `log_prob`", "flows", f"{_SBI} log_prob$"),
     ("The same, `sample`", "flows", f"{_SBI} sample$"),
-    # torch.compile does not speed it up, so in a mean it would hide how close the others are.
+    # torch.compile gains little on it, so in a mean it would hide how close the others are.
     ("sbi's `nsf`, those three calls", "flows", "^nsf "),
     ("A training step of a 30-layer spline flow, beside zuko", "flows", "^SplineFlow"),
 ]
